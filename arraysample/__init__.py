@@ -1,0 +1,1 @@
+"""Fast, exact weighted sampling and batching for any array framework."""

@@ -1,0 +1,54 @@
+"""Interleaved timing and Markdown tables, shared by every benchmark."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+
+def race(
+    entrants: Mapping[str, Callable[[], object]], rounds: int = 21, turn: float = 0.02
+) -> dict[str, float]:
+    """Return each entrant's median seconds per call.
+
+    The entrants take turns of about `turn` seconds, so a slow spell of the machine hits them all.
+    """
+    calls = {}
+    for name, work in entrants.items():
+        work()  # Compiles, and fills caches.
+        calls[name] = max(1, round(turn / _time(work, 2)))
+    samples: dict[str, list[float]] = {name: [] for name in entrants}
+    gc.collect()
+    for _ in range(rounds):
+        for name, work in entrants.items():
+            samples[name].append(_time(work, calls[name]))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _time(work: Callable[[], object], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    return (time.perf_counter() - start) / calls
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
+        if seconds >= scale * 0.9995:
+            return f"{seconds / scale:.3g} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+def print_header(title: str, columns: Sequence[str] = ("Work", "Ours", "Peers", "Ratio", "Target")) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+
+
+def print_row(work: str, times: Mapping[str, float], target: float | None = None) -> None:
+    """Print `times["ours"]` against the fastest of the other entries."""
+    peers = {name: seconds for name, seconds in times.items() if name != "ours"}
+    ratio = min(peers.values()) / times["ours"]
+    listed = ", ".join(f"{name} {duration(seconds)}" for name, seconds in peers.items())
+    goal = "" if target is None else f"{target:g}×" + ("" if ratio >= target else " (missed)")
+    print(f"| {work} | {duration(times['ours'])} | {listed} | {ratio:.2f}× | {goal} |", flush=True)
