@@ -1,0 +1,120 @@
+"""The few machine-level operations that Numba has no spelling for. All are portable LLVM."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ..shared.layout import FAN
+
+# Work, in draws, from which a kernel lets other threads run. Winning the GIL back from a busy thread
+# takes milliseconds, so short calls keep it.
+BULK = 32_768
+
+_BYTES = ir.IntType(8).as_pointer()
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+
+
+def _call(builder: Any, name: str, returns: Any, arguments: list[Any]) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+@intrinsic
+def pointer(_typing: Any, array: Any) -> Any:
+    """The start of a contiguous array. Indexing it has no wrap-around test, as on the GPU."""
+    if array.layout != "C":
+        return None
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return context.make_array(array)(context, builder, arguments[0]).data
+
+    return types.CPointer(array.dtype)(array), generate
+
+
+@intrinsic
+def shifted(_typing: Any, start: Any, _count: Any) -> Any:
+    """The pointer `count` elements after `start`."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.gep(arguments[0], [arguments[1]])
+
+    return start(start, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def scratch(_typing: Any, count: Any, dtype: Any) -> Any:
+    """A constant number of uninitialised elements on the caller's stack."""
+
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), count.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(dtype.dtype)(count, dtype), generate
+
+
+@intrinsic
+def prefetch(_typing: Any, start: Any, _index: Any) -> Any:
+    """Start loading the cache line of `start[index]`. Any address is safe."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), _BYTES)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(3), _I32(1)])
+        return context.get_dummy_value()
+
+    return types.void(start, types.int64), generate
+
+
+@intrinsic
+def count_at_most(_typing: Any, start: Any, _first: Any, _bound: Any) -> Any:
+    """How many of the FAN floats from `start[first]` are at most `bound`: one compare, one popcount."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.DoubleType(), FAN)
+        address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), vector.as_pointer())
+        bound = builder.insert_element(vector(ir.Undefined), arguments[2], _I32(0))
+        bounds = builder.shuffle_vector(bound, bound, ir.VectorType(_I32, FAN)(None))
+        passed = builder.fcmp_ordered("<=", builder.load(address, align=8), bounds)
+        return builder.ctpop(builder.zext(builder.bitcast(passed, ir.IntType(FAN)), _I64))
+
+    return types.int64(start, types.int64, types.float64), generate
+
+
+@intrinsic
+def copy_bytes(_typing: Any, target: Any, source: Any, _count: Any) -> Any:
+    """`memcpy`. A constant count becomes plain loads and stores."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        cgutils.raw_memcpy(builder, *arguments, 1)
+        return context.get_dummy_value()
+
+    return types.void(target, source, types.int64), generate
+
+
+@intrinsic
+def release_gil(_typing: Any, _work: Any) -> Any:
+    """Let go of the GIL if `work` is bulk. Every path from here must pass the result to `restore_gil`."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        state = cgutils.alloca_once_value(builder, _BYTES(None))
+        with builder.if_then(builder.icmp_signed(">=", arguments[0], _I64(BULK)), likely=False):
+            builder.store(_call(builder, "PyEval_SaveThread", _BYTES, []), state)
+        return builder.load(state)
+
+    return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def restore_gil(_typing: Any, _state: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        with builder.if_then(cgutils.is_not_null(builder, arguments[0]), likely=False):
+            _call(builder, "PyEval_RestoreThread", ir.VoidType(), [arguments[0]])
+        return context.get_dummy_value()
+
+    return types.void(types.voidptr), generate

@@ -1,0 +1,152 @@
+"""Moving a whole batch down or up a tree one level at a time, so that its cache misses overlap."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..shared import shared
+from ..shared.layout import DEPTH, FAN, FAN_BITS, LEAST_GAP, OFFSETS, OP, PREFIX_GAP, SUM
+from ..shared.philox import uniform
+from ..shared.tree import (
+    Pointer,
+    bad_index,
+    bad_value,
+    choose_child,
+    group_least,
+    group_value,
+    last_with_mass,
+    root,
+    scale,
+    stratify,
+)
+from .intrinsics import count_at_most, prefetch, scratch, shifted
+from .jit import routine
+
+CHUNK = 256  # Items in flight. Their cache lines must stay in L1 from prefetch to use.
+AHEAD = 24  # How far ahead of a scattered write to prefetch.
+
+
+@shared
+def any_bad_index(indices: Pointer, count: int, limit: int) -> bool:
+    bad = False
+    for j in range(count):
+        bad |= bad_index(indices[j], limit)
+    return bad
+
+
+@shared
+def any_bad_value(values: Pointer, count: int, low: float, high: float) -> bool:
+    bad = False
+    for j in range(count):
+        bad |= bad_value(values[j], low, high)
+    return bad
+
+
+@routine
+def descend_all(nodes: Pointer, meta: Pointer, targets: Pointer, out: Pointer, count: int) -> None:
+    """Write the leaf of each target, of at most CHUNK, to `out`. The targets are used up."""
+    gap = meta[PREFIX_GAP]
+    for j in range(count):
+        out[j] = 0
+    for level in range(meta[DEPTH] - 1, 0, -1):
+        sums = shifted(nodes, meta[OFFSETS + level])
+        prefixes = shifted(sums, gap)
+        below = shifted(nodes, meta[OFFSETS + level - 1] + (gap if level > 1 else 0))
+        for j in range(count):
+            # `choose_child`, with its running sums read instead of added up. The entry before a
+            # group's first is that of another group, so child 0 must not subtract it.
+            first = out[j] * FAN
+            target = targets[j]
+            child = count_at_most(prefixes, first, target)
+            target -= prefixes[first + child - 1] * (child > 0)
+            if child == FAN:
+                child, target = last_with_mass(sums, first), math.inf
+            targets[j] = target
+            out[j] = first + child
+            prefetch(below, (first + child) * FAN)
+    for j in range(count):
+        first = out[j] * FAN
+        out[j] = first + choose_child(nodes, first, targets[j])[0]
+
+
+@routine
+def draw_all(
+    nodes: Pointer,
+    meta: Pointer,
+    key: int,
+    counter: int,
+    attempt: int,
+    position: int,
+    strata: int,
+    out: Pointer,
+    count: int,
+) -> None:
+    """Make draws `position` to `position + count` of a call that began at `counter`."""
+    targets = scratch(CHUNK, np.float64)
+    total = nodes[root(meta)]
+    for start in range(0, count, CHUNK):
+        size = min(CHUNK, count - start)
+        for j in range(size):
+            targets[j] = uniform(key, counter + position + start + j, attempt)
+        j = 0
+        while strata and j < size:
+            # Row by row, so that the inner loop needs no remainder and is vectorised.
+            stratum = (position + start + j) % strata
+            run = min(size - j, strata - stratum)
+            for k in range(run):
+                targets[j + k] = stratify(targets[j + k], stratum + k, strata)
+            j += run
+        for j in range(size):
+            targets[j] = scale(targets[j], total)
+        descend_all(nodes, meta, targets, shifted(out, start), size)
+
+
+@shared
+def _sum_with_prefixes(sums: Pointer, first: int, gap: int) -> float:
+    """`group_value` for sums, leaving the running sums behind."""
+    running = sums[first]
+    sums[first + gap] = running
+    for k in range(1, FAN):
+        running += sums[first + k]
+        sums[first + gap + k] = running
+    return running
+
+
+@routine
+def refresh_all(nodes: Pointer, meta: Pointer, leaves: Pointer, count: int) -> None:
+    """Recompute the ancestors of `leaves`. A level with no more than `count` groups is done whole."""
+    op, gap, least_gap = meta[OP], meta[PREFIX_GAP], meta[LEAST_GAP]
+    for level in range(meta[DEPTH]):
+        children = shifted(nodes, meta[OFFSETS + level])
+        parents = shifted(nodes, meta[OFFSETS + level + 1])
+        groups = (meta[OFFSETS + level + 1] - meta[OFFSETS + level]) >> FAN_BITS
+        whole = groups <= count
+        shift = FAN_BITS * (level + 1)
+        size = groups if whole else count
+        if op != SUM:
+            for j in range(size):
+                group = j if whole else leaves[j] >> shift
+                parents[group] = group_value(children, group * FAN, op)
+        elif level == 0:
+            for j in range(size):
+                group = j if whole else leaves[j] >> shift
+                parents[group] = group_value(children, group * FAN, SUM)
+        else:
+            for j in range(size):
+                group = j if whole else leaves[j] >> shift
+                parents[group] = _sum_with_prefixes(children, group * FAN, gap)
+        if least_gap:
+            children = shifted(children, least_gap if level else 0)
+            for j in range(size):
+                group = j if whole else leaves[j] >> shift
+                parents[least_gap + group] = group_least(children, group * FAN)
+
+
+@shared
+def store_leaf(nodes: Pointer, index: int, value: float) -> int:
+    """Write a leaf and return the change in the number above zero."""
+    change = int(value > 0.0) - int(nodes[index] > 0.0)
+    nodes[index] = value
+    return change

@@ -1,0 +1,36 @@
+"""Reading an alias table.
+
+An entry is one uint64: a 32-bit threshold above a 32-bit alias. A slot gives itself if the coin is
+below its threshold, and its alias otherwise. In a row without mass the alias is -1.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from . import shared
+from .philox import HALF, LOW, philox
+
+
+@shared
+def slot_and_coin(size: int, key: int, counter: int, attempt: int) -> tuple[int, Any]:
+    """The slot is the top of `size` times one 64-bit word; the coin is half of the other word."""
+    first, second = philox(key, counter, attempt)
+    width = np.uint64(size) & LOW
+    slot = ((first >> HALF) * width + (((first & LOW) * width) >> HALF)) >> HALF
+    return np.int64(slot), second & LOW  # type: ignore[return-value]
+
+
+@shared
+def resolve(entry: Any, slot: int, coin: Any) -> int:
+    alias = np.int64(np.int32(entry & LOW))
+    return slot if coin < (entry >> HALF) else alias  # type: ignore[return-value]
+
+
+@shared
+def position_in_row(entry: Any, start: int, slot: int, coin: Any) -> int:
+    """`resolve` for the row whose entries begin at `start`."""
+    item = resolve(entry, slot, coin)
+    return -1 if item < 0 else start + item

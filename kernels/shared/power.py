@@ -1,0 +1,72 @@
+"""`x ** y` from basic operations.
+
+The C library's `pow` differs between devices in its last bit and cannot be vectorised. This one is
+within a few units in the last place for the exponents of prioritized replay.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from . import shared
+
+_SMALLEST_NORMAL = 2.0**-1022
+_LIFT = 2.0**54
+_ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
+_LN2 = math.log(2)
+_TWO_OVER_LN2 = 2 / _LN2
+_ROUNDER = 1.5 * 2.0**52  # Adding this and taking it away rounds to a whole number.
+
+
+@shared
+def bits_of(value: float) -> int:
+    return np.float64(value).view(np.int64)  # type: ignore[return-value]
+
+
+@shared
+def float_of(bits: int) -> float:
+    return np.int64(bits).view(np.float64)
+
+
+@shared
+def _log2_near_one(m: float) -> float:
+    """The series of 2 atanh((m - 1) / (m + 1)), for m between the roots of 1/2 and 2."""
+    s = (m - 1.0) / (m + 1.0)
+    z = s * s
+    tail = 1 / 11 + z * (1 / 13 + z * (1 / 15 + z * (1 / 17 + z * (1 / 19))))
+    return _TWO_OVER_LN2 * s * (1.0 + z * (1 / 3 + z * (1 / 5 + z * (1 / 7 + z * (1 / 9 + z * tail)))))
+
+
+@shared
+def _exp2_near_zero(f: float) -> float:
+    """Taylor's series, for f between -1/2 and 1/2."""
+    x = f * _LN2
+    tail = 1 / 3628800 + x * (1 / 39916800 + x * (1 / 479001600 + x * (1 / 6227020800)))
+    tail = 1 / 720 + x * (1 / 5040 + x * (1 / 40320 + x * (1 / 362880 + x * tail)))
+    return 1.0 + x * (1.0 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * tail)))))
+
+
+@shared
+def power(x: float, y: float) -> float:
+    """Return `x ** y` for finite x >= 0 and 0 <= y <= 1000. Exact for y = 0 and y = 1."""
+    denormal = x < _SMALLEST_NORMAL
+    bits = bits_of(x * _LIFT if denormal else x)
+    exponent = (bits - _ROOT_HALF_BITS) >> 52
+    mantissa = float_of(bits - (exponent << 52))
+    exponent -= 54 if denormal else 0
+
+    # y * exponent can be large; with y split in two, the large part of it is exact.
+    y_high = float_of((bits_of(y) >> 27) << 27)
+    large = y_high * exponent
+    small = (y - y_high) * exponent + y * _log2_near_one(mantissa)
+    whole = (large + small + _ROUNDER) - _ROUNDER
+    result = _exp2_near_zero((large - whole) + small)
+
+    # Two factors, since 2 ** whole alone may not be a float when the result is.
+    shift = min(max(int(whole), -2040), 2040)
+    half = shift >> 1
+    result = result * float_of((half + 1023) << 52) * float_of((shift - half + 1023) << 52)
+    result = x if (x == 0.0) | (y == 1.0) else result
+    return 1.0 if y == 0.0 else result
