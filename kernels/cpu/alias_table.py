@@ -33,13 +33,12 @@ def _total(weights: Pointer, size: int) -> float:
 
 
 @shared
-def _build_row(weights: Pointer, size: int, table: Pointer, order: Pointer) -> None:
+def _build_row(weights: Pointer, size: int, total: float, table: Pointer, order: Pointer) -> None:
     """Vose's method in fixed point, where moving mass between slots loses nothing.
 
     Rounding the masses down leaves less than half a slot unassigned in all. So an item left over at
     the end holds at least half a slot, and one of weight 0 is never given its own.
     """
-    total = _total(weights, size)
     if total == 0.0:
         for j in range(size):
             table[j] = LOW
@@ -77,15 +76,19 @@ def _build_row(weights: Pointer, size: int, table: Pointer, order: Pointer) -> N
 
 
 @kernel
-def _build(weights: Array, offsets: Array, table: Array, order: Array) -> None:
+def _build(weights: Array, offsets: Array, table: Array, order: Array) -> float:
     gil = release_gil(len(weights))
+    grand_total = 0.0
     for row in range(len(offsets) - 1):
-        start = offsets[row]
-        size = offsets[row + 1] - start
-        _build_row(shifted(pointer(weights), start), size, shifted(pointer(table), start), pointer(order))
+        start, size = offsets[row], offsets[row + 1] - offsets[row]
+        own = shifted(pointer(weights), start)
+        total = _total(own, size)
+        _build_row(own, size, total, shifted(pointer(table), start), pointer(order))
+        grand_total += total
     restore_gil(gil)
+    return grand_total
 
 
-def build_alias(weights: Array, offsets: Array, table: Array) -> None:
-    """Fill the uint64 `table` for each row of valid weights whose sum is finite."""
-    _build(weights, offsets, table, np.empty(np.diff(offsets).max(initial=0), np.int32))
+def build_alias(weights: Array, offsets: Array, table: Array) -> float:
+    """Fill the uint64 `table` for each row of valid weights, and return their sum, which must be finite."""
+    return _build(weights, offsets, table, np.empty(np.diff(offsets).max(initial=0), np.int32))

@@ -6,6 +6,7 @@ Each draw has its own counter, so how a call is split does not change its result
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -46,7 +47,7 @@ def split(count: int, run: Callable[[int, int], int]) -> int:
     parts = []
     try:
         try:
-            for start, stop in zip(edges[1:-1], edges[2:], strict=True):
+            for start, stop in itertools.pairwise(edges[1:]):
                 parts.append(_executor.submit(run, start, stop))
         except RuntimeError:  # The main thread has ended, and the executor with it.
             wait(parts)

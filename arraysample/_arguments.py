@@ -1,0 +1,59 @@
+"""Checks on arguments that are plain numbers."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+MAX_ITEMS = 2**31 - 1
+
+Size = int | tuple[int, ...]
+
+
+def integer(value: Any, name: str) -> int:
+    try:
+        if not isinstance(value, (bool, np.bool_)):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} is {value!r}; pass an integer.")
+
+
+def whole_number(value: Any, name: str, least: int = 0, most: float = math.inf) -> int:
+    number = integer(value, name)
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most}"
+        raise ValueError(f"{name} is {number}; it must be {bound}.")
+    return number
+
+
+def item_count(value: Any, name: str = "capacity") -> int:
+    return whole_number(value, name, 1, MAX_ITEMS)
+
+
+def real_number(value: Any, name: str, most: float) -> float:
+    """Return a float from 0 to `most`."""
+    if isinstance(value, (str, bytes)) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} is {value!r}; pass a number.")
+    number = float(value)
+    if not 0 <= number <= most:
+        raise ValueError(f"{name} is {number}; it must be from 0 to {most:g}.")
+    return number + 0.0  # Not -0.0.
+
+
+def one_of(value: Any, name: str, options: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} is {value!r}; pass {' or '.join(map(repr, options))}.")
+    return value
+
+
+def shape_of(size: Any) -> tuple[tuple[int, ...], int, int]:
+    """Return the shape that `size` asks for, its number of draws, and the draws in one row."""
+    if type(size) is int and size >= 0:
+        return (size,), size, size
+    lengths = size if isinstance(size, (tuple, list)) or getattr(size, "ndim", 0) == 1 else (size,)
+    shape = tuple(whole_number(length, "size") for length in lengths)
+    return shape, math.prod(shape), shape[-1] if shape else 1

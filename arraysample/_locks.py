@@ -1,0 +1,43 @@
+"""Locks that no forked child inherits in the middle of another thread's call."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Any
+
+_registry = threading.RLock()
+_locks: set[weakref.ref[Any]] = set()
+_held: list[Any] = []
+
+
+def new_lock() -> Any:
+    """Return a lock. It is re-entrant, so a signal handler can save the object that it interrupted.
+
+    Do not call this while holding another: a fork takes the registry first, then every lock.
+    """
+    lock = threading.RLock()
+    with _registry:
+        _locks.add(weakref.ref(lock, _locks.discard))
+    return lock
+
+
+def _acquire_all() -> None:
+    """Wait for the calls in progress, so that the child gets whole objects."""
+    _registry.acquire()
+    for reference in _locks.copy():
+        lock = reference()
+        if lock is not None:
+            lock.acquire()
+            _held.append(lock)
+
+
+def _release_all() -> None:
+    while _held:
+        _held.pop().release()
+    _registry.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)
