@@ -28,3 +28,4 @@ def emulated_gpu(devices: int = 1, seed: int = 0, edit: Callable[[str], str] | N
     gpu = Gpu(devices, seed, edit)
     with installed(gpu):
         yield gpu
+        gpu.drain()

@@ -18,7 +18,7 @@ import numpy as np
 from tests.emulator.compiler import KernelError
 from tests.emulator.gpu import Gpu, on_host
 from tests.emulator.memory import Loan, block_of, host_view, new_block, pointer_to
-from tests.emulator.streams import Stream
+from tests.emulator.streams import Event, Stream
 
 DLPACK_CUDA = 2
 _active: list[Gpu] = []
@@ -125,12 +125,16 @@ def copy(array: cupy.ndarray, order: str = "C") -> cupy.ndarray:
 def new_array(value: Any, dtype: Any = None, order: str = "C") -> cupy.ndarray:
     if isinstance(value, cupy.ndarray):
         return copy(value).astype(dtype or value.dtype, copy=False)
-    staged = np.array(value, dtype)
-    result = cupy.empty(staged.shape, staged.dtype.newbyteorder("="))
-    to = host_view(result)
-    gpu().uploads += 1
-    gpu().submit(lambda: np.copyto(to, staged), [result])
+    host = np.asarray(value, dtype)
+    result = cupy.empty(host.shape, host.dtype.newbyteorder("="))
+    upload(result, host)
     return result
+
+
+def upload(array: cupy.ndarray, host: np.ndarray) -> None:
+    to, staged = host_view(array), host.copy()
+    gpu().uploads += 1
+    gpu().submit(lambda: np.copyto(to, staged), [array])
 
 
 def asarray(value: Any, dtype: Any = None, order: str = "K") -> cupy.ndarray:
@@ -173,7 +177,7 @@ REPLACEMENTS: dict[Any, dict[str, Any]] = {
     },
     cupy.cuda: {
         "Device": Device,
-        "Event": lambda disable_timing: None,  # `Stream.record` makes the event that counts.
+        "Event": lambda disable_timing: Event(gpu()),
         "Stream": new_stream,
         "alloc_pinned_memory": new_block,
         "get_current_stream": lambda device=-1: gpu().current_stream(),
@@ -191,6 +195,7 @@ REPLACEMENTS: dict[Any, dict[str, Any]] = {
         "device": property(lambda array: Device(array.data.device_id)),
         "fill": lambda array, value: copyto(array, value, "unsafe"),
         "get": get,
+        "set": upload,
     },
 }
 

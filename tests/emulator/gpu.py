@@ -41,32 +41,32 @@ class Gpu:
         self._null_stream = Stream(self, 0)
         self._random = np.random.default_rng(seed)
         self._queue: list[Callable[[], object]] = []
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def current_stream(self, device: int = -1) -> Stream:
         return self.thread.streams[-1] if self.thread.streams else self._null_stream
 
     def wait(self, stream: Stream) -> None:
-        with self._lock:
+        with self.lock:
             self.downloads += 1
             merge(self.host_clock, stream.clock)
-            self._drain()
+            self.drain()
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         while self._queue:
             self.finished += 1
             self._queue.pop(0)()
 
     def submit(self, work: Callable[[], object], arguments: Sequence[Any]) -> None:
         """Queue `work`, which uses the arrays among `arguments`, on the current stream."""
-        with self._lock:
+        with self.lock:
             self.current_stream().touch(
                 block_of(a) for a in arguments if isinstance(a, cupy.ndarray) and a.size
             )
             self.submitted += 1
             self._queue.append(work)
             if not self.lagging:
-                self._drain()
+                self.drain()
 
     def launch(self, work: Callable[[], object], arguments: Sequence[Any]) -> None:
         if any(isinstance(a, cupy.ndarray) and a.data.device_id != self.thread.device for a in arguments):

@@ -22,10 +22,10 @@ def merge(clock: Clock, other: Clock) -> None:
 
 
 class Event:
-    def __init__(self, gpu: Gpu, clock: Clock) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
-        self.clock = clock
-        self.launches = gpu.submitted
+        self.clock: Clock = {}
+        self.launches = 0
 
     @property
     def done(self) -> bool:
@@ -52,18 +52,18 @@ class Stream:
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.ptr
 
-    @property
-    def done(self) -> bool:
-        return self.record().done
-
     def is_capturing(self) -> bool:
         return self.capturing
 
-    def record(self, event: object = None) -> Event:
-        return Event(self.gpu, dict(self.clock))
+    def record(self, event: Event | None = None) -> Event:
+        event = event or Event(self.gpu)
+        with self.gpu.lock:
+            event.clock, event.launches = dict(self.clock), self.gpu.submitted
+        return event
 
     def wait_event(self, event: Event) -> None:
-        merge(self.clock, event.clock)
+        with self.gpu.lock:
+            merge(self.clock, event.clock)
 
     def synchronize(self) -> None:
         self.gpu.wait(self)

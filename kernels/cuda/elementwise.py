@@ -1,0 +1,109 @@
+"""Work whose elements are independent, as `cupy.ElementwiseKernel`s. NVRTC compiles each on first use."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from ..shared.layout import CURSOR
+from .protocol import LEAST, REJECTED
+
+
+@dataclasses.dataclass
+class Elementwise:
+    name: str
+    inputs: str
+    outputs: str
+    body: str
+
+    @functools.cached_property
+    def kernel(self) -> Any:
+        import cupy  # Late, since the PTX is built without CuPy.
+
+        return cupy.ElementwiseKernel(
+            self.inputs, self.outputs, self.body, self.name, options=("--fmad=false",)
+        )
+
+
+# `slot_and_coin` and `resolve` of ../shared/alias.py, on `philox` with attempt 0.
+ALIAS_DRAW = Elementwise(
+    "arraysample_alias_draw",
+    "raw uint64 table, int64 key, int64 counter",
+    "int64 item",
+    """
+    const unsigned long long draw = counter + i;
+    unsigned int c0 = draw, c1 = draw >> 32, c2 = 0, c3 = 0;
+    unsigned int k0 = key, k1 = (unsigned long long)key >> 32;
+    #pragma unroll
+    for (int step = 0; step < 10; ++step) {
+        const unsigned long long p0 = 0xD2511F53ull * c0, p1 = 0xCD9E8D57ull * c2;
+        c0 = (p1 >> 32) ^ c1 ^ k0;
+        c1 = p1;
+        c2 = (p0 >> 32) ^ c3 ^ k1;
+        c3 = p0;
+        k0 += 0x9E3779B9u;
+        k1 += 0xBB67AE85u;
+    }
+    const unsigned int size = table.size();
+    const long long slot = ((unsigned long long)c1 * size + __umulhi(c0, size)) >> 32;
+    const unsigned long long entry = table[slot];
+    item = c2 < (entry >> 32) ? slot : (int)entry;
+    """,
+)
+
+IMPORTANCE_WEIGHTS = Elementwise(
+    "arraysample_importance_weights",
+    "int64 slot, raw float64 masses, raw int64 status, float64 beta",
+    "float32 weight",
+    f"""
+    const double mass = masses[slot];  // 0 only after a rejected draw.
+    weight = mass > 0 ? pow(__longlong_as_double(status[{LEAST}]) / mass, beta) : 0;
+    """,
+)
+
+# `count` words end just before the cursor, in a ring of rows of `width` words.
+SCATTER = Elementwise(
+    "arraysample_scatter",
+    "uint64 word, int64 count, int64 width, raw int64 meta, raw int64 status, int64 ticket",
+    "raw uint64 rows",
+    f"""
+    if (status[{REJECTED}] != ticket) {{
+        const long long at = meta[{CURSOR}] * width - count + i;
+        rows[at < 0 ? at + rows.size() : at] = word;
+    }}
+    """,
+)
+
+# Each element is four bytes of the output, so neighbouring threads read and write neighbouring memory.
+# `width` and the plan, which is that of the CPU's `gather`, count bytes.
+GATHER = Elementwise(
+    "arraysample_gather",
+    "raw uint32 rows, int64 width, raw int64 slots, raw int64 plan",
+    "uint32 word",
+    """
+    long long column = 0;
+    for (long long end = plan.size() / 5; end - column > 1;) {
+        const long long middle = (column + end) / 2;
+        if (plan[5 * middle + 4] <= 4 * i) column = middle; else end = middle;
+    }
+    const long long offset = plan[5 * column], size = plan[5 * column + 1];
+    const long long first = plan[5 * column + 2], count = plan[5 * column + 3];
+    const long long at = 4 * i - plan[5 * column + 4];
+
+    unsigned int value = 0;
+    if (at >= 0 && at < size * count) {
+        long long entry = at / size, byte = at - entry * size;
+        if ((offset + byte) % 4 == 0 && byte + 4 <= size) {
+            value = rows[(slots[first + entry] * width + offset + byte) / 4];
+        } else {
+            for (int shift = 0; shift < 32 && entry < count; shift += 8) {
+                const long long source = slots[first + entry] * width + offset + byte;
+                value |= (rows[source / 4] >> 8 * (source % 4) & 0xFF) << shift;
+                if (++byte == size) byte = 0, ++entry;
+            }
+        }
+    }
+    word = value;
+    """,
+)

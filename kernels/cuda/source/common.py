@@ -1,0 +1,71 @@
+"""What every kernel uses: argument types, loops over the grid, atomics and rejecting a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from numba import cuda
+from numba.cuda.extending import intrinsic
+
+from ...shared import shared
+from ..protocol import CODE, LIMIT, POSITION, REJECTED, TICKET, VALUE
+
+# The build reads each kernel's signature from these annotations. `int` and `float` have 64 bits.
+Floats = Annotated[Any, "float64*"]
+Floats32 = Annotated[Any, "float32*"]
+Ints = Annotated[Any, "int64*"]
+Ints32 = Annotated[Any, "int32*"]
+Words = Annotated[Any, "uint64*"]
+Bytes = Annotated[Any, "uint8*"]
+
+KERNELS: list[Callable[..., None]] = []
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Mark a function to be built into a PTX file of its name."""
+    KERNELS.append(function)
+    return function
+
+
+@intrinsic
+def shifted(_typing: Any, pointer: Any, count: Any) -> Any:
+    return pointer(pointer, count), lambda _context, builder, _signature, a: builder.gep(a[0], [a[1]])
+
+
+def _atomic(operation: str) -> Any:
+    """Numba's own atomics take arrays, and these kernels have only pointers."""
+
+    @intrinsic
+    def atomic(_typing: Any, pointer: Any, index: Any, value: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, a: Any) -> Any:
+            return builder.atomic_rmw(operation, builder.gep(a[0], [a[1]]), a[2], "monotonic")
+
+        return pointer.dtype(pointer, index, pointer.dtype), generate
+
+    return atomic
+
+
+atomic_add, atomic_max, atomic_min = _atomic("add"), _atomic("max"), _atomic("min")
+
+
+@shared
+def thread() -> int:
+    return cuda.grid(1)
+
+
+@shared
+def threads() -> int:
+    return cuda.gridsize(1)
+
+
+@shared
+def reject(call: tuple, code: int, position: int, value: int, limit: int) -> None:
+    """Mark this call as rejected. Its first thread to do so tells the host, unless a report is unread."""
+    status, report, ticket = call
+    if atomic_max(status, REJECTED, ticket) < ticket and report[TICKET] == 0:
+        report[CODE] = code
+        report[POSITION] = position
+        report[VALUE] = value
+        report[LIMIT] = limit
+        report[TICKET] = ticket

@@ -1,0 +1,63 @@
+"""Tree kernels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..shared.layout import NONZERO, OK
+from ..shared.tree import ROUND
+from .launcher import Array, Launcher, one_block
+from .protocol import REFRESH, SET
+from .writes import write_batch
+
+
+def fill(gpu: Launcher, nodes: Array, meta: Array, values: Array, low: float, high: float) -> int:
+    """This one waits for its fault code, since there is no earlier tree to fall back on."""
+    call = gpu.new_call("fill")
+    meta[NONZERO : NONZERO + 1].fill(0)
+    gpu.spread("fill_leaves", nodes.size, nodes, nodes.size, meta, values, values.size, low, high, *call)
+    # So large a count reads no index.
+    write_batch(gpu, call, nodes, meta, SET, nodes.size, first_phase=REFRESH)
+    return gpu.outcome()
+
+
+def write(
+    gpu: Launcher, nodes: Array, meta: Array, indices: Array, values: Array, low: float, high: float
+) -> int:
+    write_batch(gpu, gpu.new_call("write"), nodes, meta, SET, indices.size, indices, values, low, high)
+    return OK
+
+
+def read(gpu: Launcher, values: Array, size: int, total_at: int, indices: Array, out: Array) -> int:
+    call = gpu.new_call("read" if total_at < 0 else "read_shares")
+    gpu.spread("read", out.size, values, size, total_at, indices, out.size, out, *call)
+    return OK
+
+
+def reduce(gpu: Launcher, nodes: Array, meta: Array, starts: Array, stops: Array, out: Array) -> int:
+    gpu.spread("reduce", out.size, nodes, meta, starts, stops, out.size, out, *gpu.new_call("reduce"))
+    return OK
+
+
+def search(gpu: Launcher, nodes: Array, meta: Array, targets: Array, out: Array) -> int:
+    gpu.spread("search", out.size, nodes, meta, targets, out.size, out, *gpu.new_call("search"))
+    return OK
+
+
+def sample(gpu: Launcher, nodes: Array, meta: Array, key: int, counter: int, strata: int, out: Array) -> int:
+    if out.size:
+        gpu.spread(
+            "sample", out.size, nodes, meta, key, counter, strata, out.size, out, *gpu.new_call("sample")
+        )
+    return OK
+
+
+def sample_distinct(
+    gpu: Launcher, nodes: Array, meta: Array, key: int, counter: int, width: int, out: Array
+) -> int:
+    """Each round changes the tree for the next, so one block does them all."""
+    saved, scratch = gpu.driver.empty(width, np.float64), gpu.driver.empty(2 * ROUND, np.int64)
+    call = gpu.new_call("sample_distinct")
+    arguments = (nodes, meta, key, counter, width, out.size, out, saved, scratch, *call)
+    gpu.driver.launch("sample_distinct", 1, one_block(min(width, ROUND)), arguments)
+    return OK
