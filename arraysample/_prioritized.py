@@ -29,6 +29,7 @@ class Prioritized(Seeded):
         "_alpha",
         "_bounds",
         "_eps",
+        "_latest",
         "_no_priorities",
         "_no_stamps",
         "_nodes",
@@ -69,6 +70,7 @@ class Prioritized(Seeded):
         self._nodes = Nodes(backend, capacity, mass_bounds, masses, least=normalize == "buffer", words=words)
         self._stamps = backend.allocate(capacity, np.int32)
         self._no_priorities, self._no_stamps = backend.allocate(0, np.float64), backend.allocate(0, np.int32)
+        self._latest: tuple[Array, Array, Raw, Raw] | None = None
         if backend.framework == "jax":
             register_with_jax()
 
@@ -98,7 +100,7 @@ class Prioritized(Seeded):
             **words,
             TOP: int(np.float64(top).view(np.int64)),
             SERIAL: whole_number(state["last_stamp"], "last_stamp", most=LAST_SERIAL),
-            USED: np.count_nonzero(stamps),
+            USED: int(np.count_nonzero(stamps)),
         }
         self._set_up(
             item_count(state["capacity"]), state["alpha"], state["eps"], state["normalize"], masses, words
@@ -145,7 +147,10 @@ class Prioritized(Seeded):
         export = self._backend.export
         if len(shape) != 1:
             indices, weights, stamps = indices.reshape(shape), weights.reshape(shape), stamps.reshape(shape)
-        return export(indices), export(weights), export(stamps)
+        results = export(indices), export(weights), export(stamps)
+        # The next update is usually of this draw, and need not take its arrays back from the framework.
+        self._latest = results[0], results[2], indices, stamps
+        return results
 
     def _refusal(self, fault: int, indices: Raw, priorities: Raw) -> Exception:
         if fault == BAD_INDEX:
@@ -157,16 +162,18 @@ class Prioritized(Seeded):
 
         Plain indices in place of `draw` have no such check. No update makes an empty slot drawable.
         """
-        backend, bounds = self._backend, self._bounds
-        if isinstance(draw, Draw):
+        backend, bounds, latest = self._backend, self._bounds, self._latest
+        if not isinstance(draw, Draw):
+            indices, stamps = backend.indices(draw, "indices", self._nodes.capacity), self._no_stamps
+        elif latest and draw.indices is latest[0] and draw.stamps is latest[1]:
+            _, _, indices, stamps = latest
+        else:
             indices = backend.indices(draw.indices, "indices", self._nodes.capacity)
             stamps = backend.stamps(draw.stamps)
             if stamps.shape != indices.shape:
                 raise ValueError(
                     f"draw.stamps has shape {stamps.shape} but draw.indices has {indices.shape}."
                 )
-        else:
-            indices, stamps = backend.indices(draw, "indices", self._nodes.capacity), self._no_stamps
         flat = priorities = backend.floats(priorities, bounds)
         if flat.shape != indices.shape:
             flat = values_for(backend, flat, indices.shape, "priorities")

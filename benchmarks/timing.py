@@ -5,11 +5,21 @@ from __future__ import annotations
 import gc
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+
+class Fed:
+    """An entrant that gets new arguments in every call. `feed(calls)` makes them, off the clock."""
+
+    def __init__(self, work: Callable[..., object], feed: Callable[[int], Iterable[tuple]]) -> None:
+        self.work, self.feed = work, feed
+
+
+Entrant = Callable[[], object] | Fed
 
 
 def race(
-    entrants: Mapping[str, Callable[[], object]], rounds: int = 21, turn: float = 0.02
+    entrants: Mapping[str, Entrant], rounds: int = 21, turn: float = 0.02
 ) -> dict[str, float]:
     """Return each entrant's median seconds per call.
 
@@ -17,8 +27,8 @@ def race(
     """
     calls = {}
     for name, work in entrants.items():
-        work()  # Compiles, and fills caches.
-        calls[name] = max(1, round(turn / _time(work, 2)))
+        _time(work, 2)  # Compiles, and fills caches.
+        calls[name] = max(1, round(turn / _time(work, 3)))
     samples: dict[str, list[float]] = {name: [] for name in entrants}
     gc.collect()
     for _ in range(rounds):
@@ -27,10 +37,11 @@ def race(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _time(work: Callable[[], object], calls: int) -> float:
+def _time(entrant: Entrant, calls: int) -> float:
+    work, arguments = (entrant.work, list(entrant.feed(calls))) if isinstance(entrant, Fed) else (entrant, [()] * calls)
     start = time.perf_counter()
-    for _ in range(calls):
-        work()
+    for these in arguments:
+        work(*these)
     return (time.perf_counter() - start) / calls
 
 

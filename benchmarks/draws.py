@@ -1,0 +1,105 @@
+"""Draws from fixed weights, against SciPy, vose, NumPy and torch; and two threads against one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numba
+import numpy as np
+import torch
+import vose
+from scipy.stats.sampling import DiscreteAliasUrn
+
+from arraysample import AliasSampler, RowSampler, SumTree, choice
+from benchmarks.timing import Fed, print_header, print_row, race
+
+MILLION = 10**6
+rng = np.random.default_rng(0)
+
+BUILDERS: dict[str, Callable] = {
+    "ours": AliasSampler,
+    "SciPy": partial(DiscreteAliasUrn, random_state=rng),
+    "vose": vose.Sampler,
+}
+
+
+def zipf(items: int) -> np.ndarray:
+    return 1 / np.arange(1, items + 1)
+
+
+def alias_draws(items: int) -> dict[str, Callable]:
+    built = {name: build(zipf(items)) for name, build in BUILDERS.items()}
+    return {name: sampler.rvs if name == "SciPy" else sampler.sample for name, sampler in built.items()}
+
+
+def _alias() -> None:
+    print_header("Alias tables, Zipf weights")
+    for items in (10**5, MILLION):
+        draws = {name: partial(draw, MILLION) for name, draw in alias_draws(items).items()}
+        print_row(f"a million draws, {items:,} items", race(draws), 5)
+    for label, weights in (("100,000", zipf(10**5)), ("1,000,000", zipf(MILLION))):
+        print_row(f"build, {label} items", race({name: partial(build, weights) for name, build in BUILDERS.items()}), 1.3)
+    shuffled = rng.permutation(zipf(MILLION))
+    print_row("build, 1,000,000 shuffled", race({name: partial(build, shuffled) for name, build in BUILDERS.items()}), 1.3)
+
+
+def _choice() -> None:
+    print_header("Other draws, a million uniform random weights")
+    weights = rng.random(MILLION)
+    weights /= weights.sum()  # NumPy insists, and is not charged for it.
+    tensor, tree = torch.from_numpy(weights), SumTree.from_weights(weights)
+    for work, size, replace, ours, target in (
+        ("`choice`, a million draws", MILLION, True, partial(choice, weights), 10),
+        ("`choice`, 256 distinct", 256, False, partial(choice, weights), 3),
+        ("256 distinct from a standing tree", 256, False, tree.sample, 100),
+    ):
+        entrants = {
+            "ours": partial(ours, size, replace),
+            "NumPy": partial(rng.choice, MILLION, size, replace, weights),
+            "torch": partial(torch.multinomial, tensor, size, replace),
+        }
+        print_row(work, race(entrants, rounds=11), target)
+
+
+def _rows() -> None:
+    degrees = np.minimum(rng.zipf(2.0, 4 * MILLION), 10**5)
+    offsets = np.append(0, np.cumsum(degrees))
+    offsets = np.append(offsets[offsets < 10**7], 10**7)
+    weights = rng.random(10**7)
+    sampler, sums = RowSampler(offsets, weights), np.append(0, np.cumsum(weights))
+
+    def by_searchsorted(rows: np.ndarray) -> np.ndarray:
+        low, high = sums[offsets[rows], None], sums[offsets[rows + 1], None]
+        return np.searchsorted(sums, low + rng.random((len(rows), 10)) * (high - low), "right") - 1
+
+    def feed(calls: int) -> zip:
+        return zip(rng.integers(0, len(sampler), (calls, 10**5)))
+
+    entrants = {"ours": Fed(partial(sampler.sample, size=10), feed), "NumPy": Fed(by_searchsorted, feed)}
+    print_row("`RowSampler`, 10 draws for 100,000 rows, 1e7 edges", race(entrants, rounds=11), 5)
+
+
+def _threads() -> None:
+    print_header("Two threads, 1e7 draws from a million items", ("Work", "Two threads", "Against", "Ratio", "Target"))
+
+    def draw(sampler: SumTree | AliasSampler, threads: int) -> np.ndarray:
+        numba.config.NUMBA_NUM_THREADS = threads  # Where the variable of that name ends up.
+        try:
+            sampler.reseed(0)
+            return sampler.sample(10**7)
+        finally:
+            numba.config.NUMBA_NUM_THREADS = 1
+
+    weights = rng.random(MILLION)
+    for sampler in (SumTree.from_weights(weights), AliasSampler(weights)):
+        assert np.array_equal(draw(sampler, 1), draw(sampler, 2))
+        times = race({"ours": partial(draw, sampler, 2), "one thread": partial(draw, sampler, 1)})
+        print_row(f"`{type(sampler).__name__}`", times, 1.6)
+
+
+def main() -> None:
+    _alias()
+    _choice()
+    _rows()
+    _threads()

@@ -1,0 +1,137 @@
+"""A prioritized replay step against cpprb, tianshou, torchrl and flashbax; `add`; and frame stacks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import cpprb
+import flashbax
+import jax
+import numpy as np
+import tianshou.data
+import torch
+import torchrl.data
+from tensordict import TensorDict
+
+from arraysample import ReplayBuffer, TrajectoryBuffer
+from benchmarks.timing import Fed, print_header, print_row, race
+
+ALPHA, BETA = 0.6, 0.4
+rng = np.random.default_rng(0)
+
+Data = dict[str, np.ndarray]
+Step = Callable[[np.ndarray], object]  # Takes the new priorities, whose length is the batch size.
+
+
+def transitions(count: int) -> Data:
+    shapes = {"obs": (17,), "act": (6,), "rew": (), "obs_next": (17,)}
+    return {**{name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()}, "done": rng.random(count) < 0.01}
+
+
+def feed(batch: int, wrap: Callable = np.asarray) -> Callable:
+    return lambda calls: [(wrap(row),) for row in rng.random((calls, batch), np.float32) + np.float32(0.01)]
+
+
+def our_buffer(data: Data, framework: str | None = None) -> ReplayBuffer:
+    buffer = ReplayBuffer(len(data["rew"]), alpha=ALPHA, normalize="buffer", framework=framework)
+    buffer.extend(data)
+    return buffer
+
+
+def cpprb_buffer(data: Data) -> cpprb.PrioritizedReplayBuffer:
+    fields = {name: {"shape": value.shape[1:] or 1, "dtype": value.dtype} for name, value in data.items()}
+    buffer = cpprb.PrioritizedReplayBuffer(len(data["rew"]), fields, alpha=ALPHA)
+    buffer.add(**data)
+    return buffer
+
+
+def our_step(data: Data, framework: str | None = None) -> Step:
+    buffer = our_buffer(data, framework)
+    return lambda priorities: buffer.update(buffer.sample(priorities.shape[0], BETA), priorities)
+
+
+def cpprb_step(data: Data) -> Step:
+    buffer = cpprb_buffer(data)
+    return lambda priorities: buffer.update_priorities(buffer.sample(priorities.shape[0], BETA)["indexes"], priorities)
+
+
+def tianshou_step(data: Data) -> Step:
+    count = len(data["rew"])
+    buffer = tianshou.data.PrioritizedReplayBuffer(count, ALPHA, BETA)
+    # As its own `from_data` fills a buffer, which this class does not inherit in working order.
+    buffer.set_batch(tianshou.data.Batch(**data, terminated=data["done"], truncated=np.zeros(count, bool)))
+    buffer._size = count
+    buffer.init_weight(np.arange(count))
+    return lambda priorities: buffer.update_weight(buffer.sample(priorities.shape[0])[1], priorities)
+
+
+def torchrl_step(data: Data) -> Step:
+    count = len(data["rew"])
+    buffer = torchrl.data.PrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, storage=torchrl.data.LazyTensorStorage(count))
+    buffer.extend(TensorDict({name: torch.from_numpy(value) for name, value in data.items()}, [count]))
+    return lambda priorities: buffer.update_priority(buffer.sample(priorities.shape[0], return_info=True)[1]["index"], priorities)
+
+
+def flashbax_step(data: Data, batch: int) -> Step:
+    buffer = flashbax.make_prioritised_item_buffer(len(data["rew"]), 1, batch, add_batches=True, priority_exponent=ALPHA)
+    state = buffer.add(buffer.init({name: value[0] for name, value in data.items()}), data)
+    key = jax.random.key(0)
+
+    def pure_step(state: object, key: jax.Array, priorities: jax.Array) -> tuple:
+        key, subkey = jax.random.split(key)
+        drawn = buffer.sample(state, subkey)
+        # It keeps no minimum, so its weights are normalised by the batch, which is less work.
+        weights = (drawn.probabilities / drawn.probabilities.min()) ** -BETA
+        return buffer.set_priorities(state, drawn.indices, priorities), key, drawn.experience, weights
+
+    jitted = jax.jit(pure_step, donate_argnums=(0, 1))
+
+    def step(priorities: jax.Array) -> None:
+        nonlocal state, key
+        state, key, _, weights = jitted(state, key, priorities)
+        weights.block_until_ready()
+
+    return step
+
+
+def _steps(data: Data) -> None:
+    steps = {"ours": our_step(data), "cpprb": cpprb_step(data), "tianshou": tianshou_step(data)}
+    with_torch, torchrl = our_step(data, "torch"), torchrl_step(data)
+    for batch, target in ((32, 4), (256, 6), (4096, 5)):
+        entrants = {name: Fed(step, feed(batch)) for name, step in steps.items()}
+        entrants["torchrl"] = Fed(torchrl, feed(batch, torch.from_numpy))
+        entrants["flashbax"] = Fed(flashbax_step(data, batch), feed(batch, jax.device_put))
+        print_row(f"sample + update, batch {batch}", race(entrants), target)
+    times = race({"ours": Fed(with_torch, feed(256, torch.from_numpy)), "ours with NumPy": Fed(steps["ours"], feed(256))}, rounds=61)
+    print_row("batch 256, torch tensors in and out", times, 0.77)
+
+
+def _add(data: Data) -> None:
+    ours, theirs = our_buffer(data), cpprb_buffer(data)
+    item = {**{name: value[0] for name, value in data.items()}, "rew": 0.5, "done": False}
+    print_row("`add` of one transition", race({"ours": lambda: ours.add(item), "cpprb": lambda: theirs.add(**item)}), 1)
+
+
+def _frames(count: int = 100_000, envs: int = 100) -> None:
+    frames = rng.integers(0, 256, (count, 84, 84), np.uint8)
+    buffer = TrajectoryBuffer(count, envs, windows={"obs": range(-3, 1)}, next_fields=["obs"])
+    for row in frames.reshape(-1, envs, 84, 84):
+        buffer.add({"obs": row}, np.zeros(envs, bool))
+
+    def given_indices(calls: int) -> zip:
+        stacks = rng.integers(3 * envs, count - envs, (calls, 1, 32)) + envs * np.arange(-3, 1)[:, None]
+        return zip(stacks, stacks + envs, strict=True)
+
+    entrants = {
+        "ours": lambda: buffer.sample(32),
+        "NumPy indexing": Fed(lambda now, then: (frames[now], frames[then]), given_indices),
+    }
+    print_row("32 stacks of four 84×84 frames, and the next stacks", race(entrants), 1)
+
+
+def main() -> None:
+    print_header("Replay, a million transitions")
+    data = transitions(10**6)
+    _steps(data)
+    _add(data)
+    _frames()
