@@ -1,0 +1,220 @@
+"""ALF's segment trees."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._arguments import item_count
+from .._backend import Device, open_backend
+from .._frameworks import ArrayLike
+from .._inputs import check_real_dtype, host_array, host_floats
+from .._interop import hand_over
+from .._trees import MaxTree, MinTree, SumTree
+from ._heap import Heap, Operation, leaves_in
+
+_KERNELS = (
+    ((torch.add, operator.add), SumTree, "total"),
+    ((torch.min, torch.minimum), MinTree, "min"),
+    ((torch.max, torch.maximum), MaxTree, "max"),
+)
+_EXACT_INTEGERS = 2**53
+
+
+class SegmentTree(torch.nn.Module):
+    """Combines `capacity` values, all zero at first, with an associative element-wise `op` of two tensors.
+
+    Add, min and max run on the core's trees. The contents travel in the owner's `state_dict`.
+
+    >>> import torch
+    >>> from arraysample.compat import SegmentTree
+    >>> tree = SegmentTree(3, torch.mul)
+    >>> tree[torch.arange(3)] = torch.tensor([2.0, 3.0, 4.0])
+    >>> tree.summary()
+    tensor(24.)
+    """
+
+    _tree: Any  # One of the core's trees, or a Heap.
+
+    def __init__(
+        self,
+        capacity: int,
+        op: Operation,
+        dtype: torch.dtype = torch.float32,
+        device: Device = "cpu",
+        name: str = "SegmentTree",
+    ) -> None:
+        super().__init__()
+        if not callable(op):
+            raise TypeError(f"op is {op!r}; pass a function of two tensors, such as torch.add.")
+        self._capacity, self._op, self._name = item_count(capacity), op, name
+        open_backend(device, "torch")  # Its errors name what is missing, and torch's do not.
+        self._fill(torch.zeros(self._capacity, dtype=dtype, device=device))
+
+    def __setitem__(self, indices: ArrayLike, values: ArrayLike) -> None:
+        """Set leaves to values rounded to `dtype`. Among duplicates the last wins."""
+        values = self._rounded(values)
+        tree = self._tree
+        if not isinstance(tree, Heap) and not self._suits_kernels(values):
+            tree = Heap(self[:], self._op)
+        tree[indices] = values
+        self._tree = tree
+
+    def __getitem__(self, idx: ArrayLike) -> torch.Tensor:
+        """Return the leaves at `idx`."""
+        return self._tree[idx].to(self._dtype)
+
+    def summary(self) -> torch.Tensor:
+        """Return all the leaves combined, as a 0-d tensor."""
+        if isinstance(self._tree, Heap):
+            return self._tree.nodes[1].clone()
+        return torch.tensor(getattr(self._tree, self._root), dtype=self._dtype, device=self._device)
+
+    def _fill(self, leaves: torch.Tensor) -> None:
+        """Replace the contents, and take the dtype and device of `leaves`."""
+        kernel = next((kernel for kernel in _KERNELS if self._op in kernel[0]), None)
+        if kernel and self._suits_kernels(leaves):
+            tree: Any = kernel[1](self._capacity, device=leaves.device, framework="torch")
+            tree[:] = leaves
+            tree.check()
+            self._root = kernel[2]
+        else:
+            tree = Heap(leaves, self._op)
+        self._tree = tree
+        self._dtype, self._device = leaves.dtype, leaves.device
+
+    def _suits_kernels(self, values: torch.Tensor) -> bool:
+        """Whether the core holds these exactly. It keeps float64, and sums only non-negative numbers."""
+        if values.is_complex() or (values.dtype == torch.int64 and _too_wide(values)):
+            return False
+        return self._op not in _KERNELS[0][0] or bool(((values >= 0) & values.isfinite()).all())
+
+    def _rounded(self, values: ArrayLike) -> torch.Tensor:
+        if not isinstance(values, torch.Tensor):
+            values = host_array(values, "values")
+            if not self._dtype.is_complex:
+                check_real_dtype(values.dtype, "values")
+        values = hand_over(values, "torch").to(self._device)
+        if values.dtype == self._dtype:
+            return values
+        if values.is_complex() and not self._dtype.is_complex:
+            raise TypeError(f"values has dtype {values.dtype}; values must be real numbers.")
+        rounded = values.to(self._dtype)
+        if not (rounded.is_floating_point() or rounded.is_complex()):
+            changed = (rounded.to(values.dtype) != values) | (rounded.double() != values.double())
+            if changed.any():
+                raise ValueError(
+                    f"values holds {values[changed][0].item()}, which {self._dtype} cannot. Widen the dtype."
+                )
+        return rounded
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        # How `.to()`, `.cuda()`, `.double()` and `.share_memory()` reach a module's tensors.
+        probe = fn(torch.zeros(1, dtype=self._dtype, device=self._device))
+        if probe.is_cpu and probe.is_shared():
+            raise RuntimeError(
+                f"{self._name} cannot be shared between processes. Keep it in one, and send it the updates."
+            )
+        if (probe.dtype, probe.device) != (self._dtype, self._device):
+            self._fill(self[:].to(probe))
+        return super()._apply(fn, *args, **kwargs)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "_values"] = Heap(self[:], self._op).nodes
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        key = prefix + "_values"
+        others = {name: value for name, value in state_dict.items() if name != key}
+        super()._load_from_state_dict(
+            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if key not in state_dict:
+            missing_keys.append(key)
+        elif (shape := tuple(state_dict[key].shape)) != (2 * self._capacity,):
+            error_msgs.append(
+                f"size mismatch for {key}: it has shape {shape}, but a capacity of {self._capacity} needs "
+                f"({2 * self._capacity},)."
+            )
+        else:
+            self._fill(self._rounded(leaves_in(hand_over(state_dict[key], "torch"))))
+
+
+class SumSegmentTree(SegmentTree):
+    """A `SegmentTree` of non-negative values that adds them."""
+
+    def __init__(
+        self,
+        capacity: int,
+        dtype: torch.dtype = torch.float32,
+        device: Device = "cpu",
+        name: str = "SumSegmentTree",
+    ) -> None:
+        super().__init__(capacity, torch.add, dtype, device, name)
+
+    @property
+    def nnz(self) -> int:
+        """The number of values above 0."""
+        return self._tree.count_nonzero
+
+    def find_sum_bound(self, thresholds: ArrayLike) -> torch.Tensor:
+        """Return the item that each threshold, from 0 to `summary()`, falls in. It never has value 0."""
+        if isinstance(thresholds, torch.Tensor) and not thresholds.is_complex():
+            targets = thresholds.detach().double()
+        else:
+            targets = torch.from_numpy(np.array(host_floats(thresholds, "thresholds")))
+        total = self._tree.total
+        # Rounding to `dtype` can lift the summary past the total.
+        rounded = torch.tensor(total, dtype=self._dtype, device="cpu").item()
+        return self._tree.search(targets.masked_fill((targets > total) & (targets <= rounded), total))
+
+    def _suits_kernels(self, values: torch.Tensor) -> bool:
+        # Only the core can search, so what it cannot hold is an error here.
+        if values.dtype == torch.int64 and _too_wide(values):
+            raise ValueError(
+                "values holds an integer past 2**53, which the sums cannot keep. Scale them down."
+            )
+        return True
+
+
+class MinSegmentTree(SegmentTree):
+    """A `SegmentTree` whose summary is the minimum. Leaves start at zero, so set them all."""
+
+    def __init__(
+        self,
+        capacity: int,
+        dtype: torch.dtype = torch.float32,
+        device: Device = "cpu",
+        name: str = "MinSegmentTree",
+    ) -> None:
+        super().__init__(capacity, torch.min, dtype, device, name)
+
+
+class MaxSegmentTree(SegmentTree):
+    """A `SegmentTree` whose summary is the maximum. Leaves start at zero."""
+
+    def __init__(
+        self,
+        capacity: int,
+        dtype: torch.dtype = torch.float32,
+        device: Device = "cpu",
+        name: str = "MaxSegmentTree",
+    ) -> None:
+        super().__init__(capacity, torch.max, dtype, device, name)
+
+
+def _too_wide(integers: torch.Tensor) -> bool:
+    return bool(((integers > _EXACT_INTEGERS) | (integers < -_EXACT_INTEGERS)).any())

@@ -1,0 +1,128 @@
+"""The batched torch sum tree that goes by the name `SumTree_tn`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._arguments import item_count, whole_number
+from .._backend import Device, open_backend
+from .._frameworks import Array, ArrayLike
+from .._host import to_numpy
+from .._inputs import check_indices, first_of, host_floats, host_integers
+from .._native import place
+from .._trees import SumTree
+
+
+class SumTree_tn:
+    """A sum tree of `max_size` weights, with torch tensors in and out.
+
+    The device is CUDA if it is usable, else the CPU, and the seed comes from torch's global generator.
+    `leaves` holds the float64 weights; change them only through `update`. `parents[k]` holds the sums of
+    consecutive groups of `2 ** (k + 1)` leaves, up to the total, and `levels` counts the leaves' level too.
+
+    >>> from arraysample.compat import SumTree_tn
+    >>> tree = SumTree_tn(3, device="cpu")
+    >>> tree.update([2], [0.5])
+    >>> tree.parents[-1], tree.sample(2)
+    (tensor([0.5000], dtype=torch.float64), tensor([2, 2]))
+    """
+
+    def __init__(self, max_size: int, device: Device = None) -> None:
+        import torch
+
+        self.max_size = item_count(max_size, "max_size")
+        device = _default_device() if device is None else device
+        self._tree = SumTree(self.max_size, device=device, framework="torch")
+        self._tree.reseed(int(torch.randint(2**63 - 1, (), device="cpu")))
+        self.device = torch.device(device)
+        # A tensor of its own, so that `tree.leaves[idx]` does not cost a copy of every leaf.
+        self.leaves = torch.zeros(self.max_size, dtype=torch.float64, device=self.device)
+        self.parents = _Parents(self._tree, self.leaves)
+        self.levels = len(self.parents) + 1
+
+    def update(self, idx: ArrayLike, value: ArrayLike) -> None:
+        """Set the weights at `idx`. Among duplicates the last wins."""
+        self._tree[idx] = value
+        # A bad index must be reported before torch meets it on a GPU.
+        self._tree.check()
+        positions = place(host_integers(idx, "idx"), self.leaves)
+        self.leaves[positions] = self._tree[positions]
+
+    def sample(self, batchsize: int) -> Array:
+        """Draw `batchsize` int64 indices with replacement."""
+        return self._tree.sample(batchsize)
+
+    def search(self, value: ArrayLike, level: int, idx: ArrayLike) -> Array:
+        """Descend from the nodes `idx` of `parents[level]`, and return leaf indices of shape `[B, 1]`.
+
+        Each prefix sum in `value` counts from the start of its node.
+        """
+        count = len(self.parents)
+        level = whole_number(level, "level", -count, count - 1) % count
+        targets, nodes = host_floats(value, "value").ravel(), host_floats(idx, "idx").ravel()
+        if len(targets) != len(nodes):
+            raise ValueError(
+                f"value holds {len(targets)} prefix sums but idx {len(nodes)} nodes. Pass one each."
+            )
+        if (nodes != np.floor(nodes)).any():
+            label, node = first_of(nodes != np.floor(nodes), nodes, "idx")
+            raise ValueError(f"{label} is {node}; nodes must be whole numbers.")
+        check_indices(nodes, "idx", self.parents.width(level))
+        nodes = nodes.astype(np.int64)
+        sums = self.parents.sums(level, nodes)
+        inside = (targets >= 0) & (targets <= sums) & (sums > 0)
+        if not inside.all():
+            label, target = first_of(~inside, targets, "value")
+            raise ValueError(
+                f"{label} is {target} but its node's sum is {sums[np.argmin(inside)]}. "
+                "Pass a prefix sum from 0 to that, in a node with some weight."
+            )
+        if level == count - 1:
+            return self._tree.search(targets)[:, None]
+        # Adding the weight before the node, to search from the root, could round the prefix sum away.
+        for below in range(level - 1, -2, -1):
+            left, right = self.parents.sums(below, 2 * nodes), self.parents.sums(below, 2 * nodes + 1)
+            turns = (targets >= left) & (right > 0)
+            targets, nodes = targets - left * turns, 2 * nodes + turns
+        return place(nodes[:, None], self.leaves)
+
+
+class _Parents(Sequence):
+    """The levels of a binary tree over the leaves, each summed when it is read."""
+
+    def __init__(self, tree: SumTree, like: Array) -> None:
+        self._tree, self._like = tree, like
+
+    def __len__(self) -> int:
+        return max(1, (len(self._tree) - 1).bit_length())
+
+    def __getitem__(self, level: Any) -> Any:
+        level = range(len(self))[level]
+        if isinstance(level, range):
+            return [self[each] for each in level]
+        return place(self.sums(level, np.arange(self.width(level))), self._like)
+
+    def width(self, level: int) -> int:
+        return -(-len(self._tree) >> (level + 1))
+
+    def sums(self, level: int, nodes: np.ndarray) -> np.ndarray:
+        """Return the sums of some nodes of a level, where level -1 is the leaves."""
+        if level == len(self) - 1:
+            return np.full(len(nodes), self._tree.total)
+        start, stop = (np.minimum(edge << (level + 1), len(self._tree)) for edge in (nodes, nodes + 1))
+        return to_numpy(self._tree.reduce(start, stop))
+
+
+def _default_device() -> str:
+    import torch
+
+    if not torch.cuda.is_available():
+        return "cpu"
+    try:
+        open_backend("cuda", "torch")
+    except RuntimeError:
+        return "cpu"
+    return "cuda"
