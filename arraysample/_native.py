@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from ._dtypes import same_size_integer
 from ._frameworks import framework_of
 from ._host import to_numpy
 from ._interop import hand_over
+from ._shared_memory import host_result, tensor_result
 
 
 def is_traced(array: Any) -> bool:
@@ -73,7 +73,7 @@ def take(array: Any, index: np.ndarray, shared: bool = False) -> Any:
         # `index_select` lacks these dtypes, but moves the same bits as signed integers.
         wide_unsigned = str(array.dtype) in ("torch.uint16", "torch.uint32", "torch.uint64")
         bits = array.view(getattr(torch, same_size_integer(array.dtype))) if wide_unsigned else array
-        out = _shared_result([bits], (len(index), *array.shape[1:])) if shared else None
+        out = tensor_result([bits], (len(index), *array.shape[1:])) if shared else None
         rows = torch.index_select(bits, 0, index, out=out)
         return rows.view(array.dtype) if wide_unsigned else rows
     if framework == "tensorflow":
@@ -93,7 +93,7 @@ def join(arrays: Sequence[Any], axis: int | None, shared: bool = False) -> Any:
         if axis is None:
             return torch.cat(arrays)
         shape = (*first.shape[:axis], len(arrays), *first.shape[axis:])
-        return torch.stack(arrays, axis, out=_shared_result(arrays, shape) if shared else None)
+        return torch.stack(arrays, axis, out=tensor_result(arrays, shape) if shared else None)
     if framework == "tensorflow":
         tf = sys.modules["tensorflow"]
         return tf.concat(arrays, 0) if axis is None else tf.stack(arrays, axis)
@@ -173,33 +173,3 @@ def _survived(value: Any, held: Any) -> bool:
     if isinstance(held, (int, str)) or isinstance(value, str):
         return held == value
     return held == value or all(test(value) == test(held) for test in (np.isnan, np.isinf))
-
-
-def host_result(shape: tuple[int, ...], dtype: np.dtype, shared: bool) -> tuple[Any, np.ndarray]:
-    """Return a new array, or if `shared` a tensor in shared memory, and a NumPy view to fill it through."""
-    dtype = dtype.newbyteorder("=")
-    torch_dtype = getattr(sys.modules["torch"], dtype.name, None) if shared else None
-    if torch_dtype is None or dtype.kind not in "biufc":
-        array = np.empty(shape, dtype)
-        return array, array
-    tensor = _shared_tensor(shape, torch_dtype)
-    return tensor, tensor.numpy()
-
-
-def _shared_result(tensors: Sequence[Any], shape: tuple[int, ...]) -> Any:
-    first = tensors[0]
-    plain = first.is_cpu and first.layout == sys.modules["torch"].strided and not first.is_quantized
-    # `out=` takes no part in autograd.
-    if not plain or any(tensor.requires_grad for tensor in tensors):
-        return None
-    return _shared_tensor(shape, first.dtype)
-
-
-def _shared_tensor(shape: tuple[int, ...], dtype: Any) -> Any:
-    torch = sys.modules["torch"]
-    size = math.prod(shape) * dtype.itemsize
-    if size == 0:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    # As torch's own collate does: the public `share_memory_` would allocate twice and copy.
-    storage = torch.UntypedStorage._new_shared(size)
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)

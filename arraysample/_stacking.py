@@ -14,6 +14,7 @@ from ._dtypes import is_numeric
 from ._frameworks import framework_of
 from ._host import to_numpy
 from ._nested import check_depth
+from ._shared_memory import host_result, write_through_file
 
 _PYTHON_NUMBERS = {bool, int, float, complex}
 _dtype_of = attrgetter("dtype")
@@ -256,11 +257,12 @@ def _join_on_host(
     if len(examples) > 1:
         dtype = np.result_type(*map(_native.promotion_dtype, examples.values()))
     if axis is None:
-        result, out = _native.host_result((sum(map(len, arrays)), *first.shape[1:]), dtype, shared)
+        result, out = host_result((sum(map(len, arrays)), *first.shape[1:]), dtype, shared)
         np.concatenate(arrays, out=out)
-    else:
-        shape = (*first.shape[:axis], len(arrays), *first.shape[axis:])
-        result, out = _native.host_result(shape, dtype, shared)
+        return result
+    result, out = host_result((*first.shape[:axis], len(arrays), *first.shape[axis:]), dtype, shared)
+    same_bytes = axis == 0 and list(examples) == [out.dtype]
+    if not (result is not out and same_bytes and write_through_file(result, arrays)):
         np.stack(arrays, axis, out=out)
     return result
 

@@ -66,6 +66,24 @@ def test_workers_build_the_same_batches_in_shared_memory(method):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+def test_large_arrays_of_any_layout_reach_shared_memory_intact():
+    images = np.random.default_rng(0).integers(0, 2**15, (1100, 32, 64), np.int16)
+    items = [
+        {
+            "plain": image,
+            "turned": image.T,
+            "swapped": image.astype(">i2"),
+            "mixed": image.astype("hi"[n % 2]),
+        }
+        for n, image in enumerate(images)
+    ]
+    loader = DataLoader(items, len(items), num_workers=1, collate_fn=to_batch, multiprocessing_context="fork")
+    (batch,) = loader
+    for name, field in batch.items():
+        assert np.array_equal(field, images.swapaxes(1, 2) if name == "turned" else images)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("make", [np.ones, torch.ones])
 def test_an_error_in_a_worker_names_the_field(make):
     items = [{"tokens": [], "x": make(n)} for n in (2, 1)]
