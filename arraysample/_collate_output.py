@@ -61,10 +61,10 @@ def _torch_can_place(device: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(device, (str, torch.device)):
         return False
-    gpu = re.fullmatch(r"cuda(?::(\d+))?", str(device))
-    if gpu is None:
-        return str(device) == "cpu"
-    return torch.cuda.is_available() and int(gpu[1] or 0) < torch.cuda.device_count()
+    match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device))
+    if match is None:
+        return False
+    return match[1] == "cpu" or (torch.cuda.is_available() and int(match[2] or 0) < torch.cuda.device_count())
 
 
 def _in_worker() -> bool:

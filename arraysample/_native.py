@@ -157,8 +157,10 @@ def _filler(rows: Any, value: Any, name: str) -> Any:
             torch = sys.modules["torch"]
             held = torch.tensor(value, dtype=rows.dtype)
         else:
+            # As an object a complex number is refused, where NumPy would warn and drop half of it.
+            given = np.array([value], object if isinstance(value, complex) else None)
             with np.errstate(all="ignore"):
-                held = np.array([value], object).astype(getattr(rows.dtype, "as_numpy_dtype", rows.dtype))
+                held = given.astype(getattr(rows.dtype, "as_numpy_dtype", rows.dtype))
         fits = _survived(value, held.item())
     except (OverflowError, RuntimeError, TypeError, ValueError):
         fits = False

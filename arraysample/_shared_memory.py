@@ -60,7 +60,8 @@ def write_through_file(tensor: Any, arrays: Sequence[np.ndarray]) -> bool:
     if not all(array.flags.c_contiguous for array in arrays):
         return False
     descriptor, written = tensor.untyped_storage()._get_shared_fd(), 0
-    for start in range(0, len(arrays), _BUFFERS_PER_WRITE):
-        written += os.pwritev(descriptor, arrays[start : start + _BUFFERS_PER_WRITE], written)
+    buffers = [array.data for array in arrays]
+    for start in range(0, len(buffers), _BUFFERS_PER_WRITE):
+        written += os.pwritev(descriptor, buffers[start : start + _BUFFERS_PER_WRITE], written)
     # One write stops short at 2 GiB.
     return written == tensor.nbytes

@@ -51,7 +51,7 @@ def rows_of(value: Any) -> Sequence[Any]:
     """Return a list as it is, and an array as a sequence of its rows, which stay arrays."""
     if isinstance(value, (list, tuple, range)):
         return value
-    if framework_of(value) in ("numpy", "dlpack"):
+    if framework_of(value) == "dlpack" or (isinstance(value, np.ndarray) and value.dtype != object):
         # Iteration would give scalars in NumPy, and is no part of the array API standard.
         return [value[row, ...] for row in range(value.shape[0])]
     return list(value)

@@ -3,22 +3,16 @@
 import copy
 import dataclasses
 import pickle
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from arraysample import Padded, collate, collate_timesteps, decollate
-
-
-class Pair(NamedTuple):
-    left: Any
-    right: Any
+from tests.batching_support import JAX, TORCH, Pair
 
 
 @dataclasses.dataclass
@@ -26,7 +20,15 @@ class Box:
     content: Any
 
 
-# A maker takes a random generator and returns one item, so one maker's items share their structure.
+class Source(np.random.Generator):
+    """A random generator that also says how to `make` the arrays of some leaves."""
+
+    def __init__(self, seed, make):
+        super().__init__(np.random.PCG64(seed))
+        self.make = make
+
+
+# A maker takes a Source and returns one item, so one maker's items share their structure.
 EVEN_LEAVES = [
     lambda rng: int(rng.integers(-9, 9)),
     lambda rng: rng.random(),
@@ -36,12 +38,12 @@ EVEN_LEAVES = [
     lambda rng: rng.random((2, 3), np.float32),
     lambda rng: rng.integers(0, 9, 1, np.uint8),
     lambda rng: np.empty((0, 2)),
-    lambda rng: torch.tensor(rng.random(2)),
+    lambda rng: rng.make(rng.random(2)),
     lambda rng: {"kept": [{1}, "a", None][: rng.integers(4)]},
 ]
 UNEVEN_LEAVES = [
     lambda rng: {"padded": rng.random((rng.integers(3), 2))},
-    lambda rng: {"padded": torch.arange(rng.integers(3))},
+    lambda rng: {"padded": rng.make(np.arange(rng.integers(3)))},
     lambda rng: rng.random(rng.integers(2)),
     lambda rng: [None, 1.5][rng.integers(2)],
     lambda rng: [1] * rng.integers(3),
@@ -66,7 +68,7 @@ def makers_of(leaves):
 
 
 def assert_same(result, expected):
-    if isinstance(expected, (int, float, np.ndarray, torch.Tensor)):
+    if isinstance(expected, (int, float)) or hasattr(expected, "shape"):
         assert_array_equal(np.asarray(result), np.asarray(expected), strict=True)
         return
     assert type(result) is type(expected)
@@ -81,13 +83,14 @@ def assert_same(result, expected):
         assert result == expected
 
 
-quick = settings(max_examples=120, deadline=None, derandomize=True)
+quick = settings(max_examples=80, deadline=None, derandomize=True)
 
 
+@pytest.mark.parametrize("array", [np.array, TORCH])
 @quick
-@given(makers_of(EVEN_LEAVES + UNEVEN_LEAVES), st.integers(1, 4), st.sampled_from([None, "numpy", "torch"]))
-def test_decollate_undoes_collate(make, size, framework):
-    rng = np.random.default_rng(size)
+@given(makers_of(EVEN_LEAVES + UNEVEN_LEAVES), st.integers(1, 4), st.booleans())
+def test_decollate_undoes_collate(array, make, size, convert):
+    rng, framework = Source(size, array), type(array(0)).__module__ if convert else None
     items = [make(rng) for _ in range(size)]
     before = copy.deepcopy(items)
     batch = collate(items, pad="padded", keep="kept", ragged="keep", pad_multiple=2, framework=framework)
@@ -96,10 +99,11 @@ def test_decollate_undoes_collate(make, size, framework):
     assert_same(items, before)
 
 
+@pytest.mark.parametrize("array", [np.array, TORCH])
 @quick
 @given(makers_of(EVEN_LEAVES), st.integers(1, 3), st.integers(1, 3))
-def test_timesteps_are_a_collate_per_step(make, steps, size):
-    rng = np.random.default_rng(steps)
+def test_timesteps_are_a_collate_per_step(array, make, steps, size):
+    rng = Source(steps, array)
     sequences = [[make(rng) for _ in range(steps)] for _ in range(size)]
     by_field = [{key: [step[key] for step in sequence] for key in ("tree", "n")} for sequence in sequences]
     for items in (sequences, by_field):
@@ -107,7 +111,7 @@ def test_timesteps_are_a_collate_per_step(make, steps, size):
             assert_same(decollate(batch, keep="kept"), [sequence[t] for sequence in sequences])
 
 
-@pytest.mark.parametrize("make", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize("make", [np.asarray, TORCH, JAX])
 def test_a_timestep_field_may_be_one_array(make):
     fields = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     for items in ([make(fields[0]), make(fields[1])], [make(fields[0]), list(make(fields[1]))]):
@@ -120,8 +124,8 @@ def test_a_timestep_field_may_be_one_array(make):
 def test_the_same_dict_twice_works_and_is_untouched():
     item = {"x": [1, 2, 3], "state": [None, "a", {1}], "name": ["p", "q", "r"]}
     before = copy.deepcopy(item)
-    batch = collate_timesteps([item, item], keep=["state"], framework="torch")
-    assert torch.equal(batch["x"], torch.tensor([[1, 1], [2, 2], [3, 3]]))
+    batch = collate_timesteps([item, item], keep=["state"])
+    assert batch["x"].tolist() == [[1, 1], [2, 2], [3, 3]]
     assert batch["state"] == [(None, None), ("a", "a"), ({1}, {1})]
     assert batch["name"] == [("p", "p"), ("q", "q"), ("r", "r")]
     assert item == before
@@ -156,7 +160,7 @@ def test_bad_timesteps(items, message):
     assert repr(items) == before
 
 
-@pytest.mark.parametrize("make", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize("make", [np.asarray, TORCH, JAX])
 def test_decollate_gives_arrays_of_the_same_framework(make):
     assert decollate(make(np.ones((0, 3)))) == []
     rows = decollate(make([1, 2]))
@@ -193,7 +197,7 @@ def test_batches_can_be_collated_again():
         ({"a": np.ones(2), "b": ["x"]}, ValueError, r'batch\["b"\] has 1 rows'),
         ({"a": np.ones(2), "kept": [1, 2, 3]}, ValueError, r'batch\["kept"\] has 3 rows'),
         ({"a": np.ones(2), "kept": "ab"}, TypeError, "sequence of B"),
-        ({"a": np.ones(2), "loss": torch.tensor(1.0)}, ValueError, r'batch\["loss"\] is a single number'),
+        ({"a": np.ones(2), "loss": np.array(1.0)}, ValueError, r'batch\["loss"\] is a single number'),
         ({"a": [object()]}, TypeError, "keep="),
         (Padded(np.ones((2, 3)), np.ones((2, 2), bool)), ValueError, "batch.mask has"),
         ({}, ValueError, "size is unknown"),

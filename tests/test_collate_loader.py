@@ -1,9 +1,5 @@
 """Collate as a DataLoader's `collate_fn`, and without torch."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +7,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from arraysample import Padded, collate, collate_timesteps, decollate
+from tests.helpers import run_python
 
 ITEMS = [
     {
@@ -110,5 +107,4 @@ items = [{"x": [1, 2], "n": 1.5}, {"x": [3], "n": 2}]
 print(decollate(collate(items, pad="x", device="cpu"))[1]["x"], collate_timesteps([[1, 2]]).shape)
 print(Packer([[[1], [2, 3]]]).sequences("word", per="round").pack([1, 2, 3]).data)
 """
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
-    assert output.splitlines() == ["[3] (2, 1)", "[2 1 3]"]
+    assert run_python("-c", code).splitlines() == ["[3] (2, 1)", "[2 1 3]"]

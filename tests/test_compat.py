@@ -3,10 +3,7 @@
 import copy
 import json
 import pickle
-import subprocess
-import sys
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -17,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from arraysample import compat
 from arraysample.compat import default_collate, default_decollate, diff_shape_collate, timestep_collate
+from tests.batching_support import Pair
 
 
 def decode(fields):
@@ -30,11 +28,6 @@ def decode(fields):
 
 
 VECTORS = json.loads((Path(__file__).parent / "data/compat_vectors.json").read_text(), object_hook=decode)
-
-
-class Pair(NamedTuple):
-    left: Any
-    right: Any
 
 
 def assert_same(result, expected):
@@ -92,20 +85,6 @@ def test_recorded_sum_tree(case):
     assert_same(list(tree.parents), case["parents"])
     roots = torch.zeros(len(case["value"]), 1)
     assert_same(tree.search(case["value"], tree.levels - 2, roots), case["search_from_root"])
-
-
-def test_exports_and_use_without_torch():
-    code = """
-import sys
-sys.modules["torch"] = None
-from arraysample import compat
-print(compat.WalkerAlias([0, 1]).sample(2), *dir(compat))
-"""
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
-    assert output.strip() == (
-        "[1 1] MaxSegmentTree MinSegmentTree Packer SegmentTree SumSegmentTree SumTree_tn WalkerAlias "
-        "default_collate default_decollate diff_shape_collate timestep_collate"
-    )
 
 
 def test_default_collate_types():

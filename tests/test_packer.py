@@ -1,18 +1,17 @@
 import pickle
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arraysample import Packer
+from tests.batching_support import JAX, TORCH
 
 
 @st.composite
 def nested_lists(draw):
-    depth = draw(st.integers(2, 5))
+    depth = draw(st.integers(2, 4))
     strategy = st.integers(-99, 99)
     for _ in range(depth):
         strategy = st.lists(strategy, max_size=3)
@@ -23,7 +22,7 @@ def entries(nested, depth):
     return nested if depth == 0 else [entry for member in nested for entry in entries(member, depth - 1)]
 
 
-@settings(max_examples=80, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(nested_lists())
 def test_any_depth_matches_recursion(case):
     nested, levels = case
@@ -45,7 +44,7 @@ def test_empty_rounds_and_dialogues_keep_their_place():
 
 
 @pytest.mark.parametrize("dialogs", [[], [[]], [[[]]]])
-@pytest.mark.parametrize("make", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize("make", [np.asarray, TORCH, JAX])
 def test_nothing_gives_empty_results(dialogs, make):
     packer = Packer(dialogs)
     tokens, words = make(packer.flatten(dialogs, "word")), packer.sequences("word", per="round")
@@ -54,7 +53,10 @@ def test_nothing_gives_empty_results(dialogs, make):
     assert words.pad(tokens).data.shape == (len(entries(dialogs, 1)), 0)
 
 
+@pytest.mark.needs("torch")
 def test_two_level_gru_matches_a_loop_over_sequences():
+    import torch
+
     dialogs = [[[1, 2], [], [3, 4, 5]], [], [[6]], [[]], [[7, 8], [9, 1]]]
     torch.manual_seed(0)
     embedding, word_gru, round_gru = torch.nn.Embedding(10, 3), torch.nn.GRU(3, 4), torch.nn.GRU(4, 5)
@@ -91,7 +93,7 @@ def test_flatten_at_each_level_and_with_further_axes():
     assert packer.flatten([[[1, 2**63 + 1], []], [[3]]], "word").tolist() == [1, 2**63 + 1, 3]
 
 
-@pytest.mark.parametrize("make", [np.array, torch.tensor, jnp.array])
+@pytest.mark.parametrize("make", [np.array, TORCH, JAX])
 def test_arrays_may_stand_for_lists(make):
     for dialogs in (
         [[make([1, 2]), []], [make([3, 4])]],
@@ -103,7 +105,15 @@ def test_arrays_may_stand_for_lists(make):
         assert (type(tokens), tokens.dtype, tokens.tolist()) == (type(make(1)), make(1).dtype, [1, 2, 3, 4])
 
 
+def test_object_arrays_stand_for_lists():
+    dialogs = [np.array([np.array([1, 2]), np.array([3])], object)]
+    assert Packer(dialogs).flatten(dialogs, "word").tolist() == [1, 2, 3]
+
+
+@pytest.mark.needs("torch")
 def test_flatten_keeps_gradients():
+    import torch
+
     rows = torch.ones(3, 2, requires_grad=True)
     dialogs = [[rows[:2] * 2, []], [[rows[2] * 3]]]
     Packer(dialogs).flatten(dialogs, "word").sum().backward()

@@ -2,17 +2,14 @@ import itertools
 import pickle
 import tracemalloc
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
-from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence, pad_sequence
 
 from arraysample import Packed, Padded, Sequences
+from tests.batching_support import JAX, TORCH
 
 some_lengths = st.lists(st.integers(0, 5), max_size=8)
 quick = settings(max_examples=60, deadline=None, derandomize=True)
@@ -77,9 +74,13 @@ def test_every_move_matches_a_python_loop_and_has_its_inverse(lengths, multiple)
     assert s.fill_empty(s.drop_empty(entries), -1).tolist() == [entry if n else -1 for entry, n in pairs]
 
 
+@pytest.mark.needs("torch")
 @quick
 @given(some_lengths.filter(any))
 def test_pack_and_pad_match_torch(lengths):
+    import torch
+    from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence, pad_sequence
+
     s, rows = Sequences(lengths), torch.arange(2.0 * sum(lengths)).reshape(-1, 2)
     parts = split(rows, lengths)
     kept = [part for part in parts if len(part)]
@@ -91,7 +92,11 @@ def test_pack_and_pad_match_torch(lengths):
     assert torch.equal(s.pad(rows, -1).data, pad_sequence(parts, batch_first=True, padding_value=-1))
 
 
+@pytest.mark.needs("torch")
 def test_unpack_follows_another_order_of_ties():
+    import torch
+    from torch.nn.utils.rnn import PackedSequence
+
     packed = PackedSequence(torch.tensor([3, 0, 2, 4, 1]), torch.tensor([3, 2]), torch.tensor([2, 0, 1]))
     assert Sequences([2, 0, 1, 2]).unpack(packed).tolist() == [0, 1, 2, 3, 4]
 
@@ -123,7 +128,7 @@ def check_moves_stay_in_framework(rows, host):
         assert_array_equal(host(result), expected)
 
 
-@pytest.mark.parametrize("make", [torch.tensor, jnp.asarray])
+@pytest.mark.parametrize("make", [TORCH, JAX])
 @pytest.mark.parametrize("dtype", ["float16", "float32", "uint8", "uint16", "int32", "complex64"])
 @pytest.mark.parametrize("shape", [(5,), (5, 2)])
 def test_results_stay_in_their_framework(make, dtype, shape):
@@ -142,12 +147,19 @@ def test_tensorflow_keeps_its_tensors_and_gradients():
     assert_array_equal(tf.convert_to_tensor(tape.gradient(loss, rows)), 2 * np.arange(5))
 
 
+@pytest.mark.needs("torch")
 def test_gradients_flow_in_torch():
+    import torch
+
     s, rows = Sequences([2, 0, 3]), torch.rand(5, 2, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x: [y for y in every_move(s, x) if y.is_floating_point()], rows)
 
 
+@pytest.mark.needs("jax")
 def test_gradients_flow_under_jax_jit():
+    import jax
+    import jax.numpy as jnp
+
     s = Sequences([2, 0, 3])
 
     def loss(rows):
@@ -156,7 +168,10 @@ def test_gradients_flow_under_jax_jit():
     assert jax.jit(jax.grad(loss))(jnp.arange(5.0)).tolist() == [1, 0, 11, 2, 2]
 
 
+@pytest.mark.needs("torch")
 def test_plans_follow_a_tensor_to_its_device():
+    import torch
+
     s, rows = Sequences([2, 0, 3]), torch.empty(5, 2, device="meta")
     packed = s.pack(rows)
     assert [field.device.type for field in packed] == ["meta", "cpu", "meta", "meta"]
@@ -178,7 +193,7 @@ def test_any_layout_gives_the_result_of_a_clean_array(rows):
         assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize("make", [list, tuple, np.uint8, np.uint64, torch.tensor, jnp.array])
+@pytest.mark.parametrize("make", [list, tuple, np.uint8, np.uint64, TORCH, JAX])
 def test_lengths_of_any_kind(make):
     assert Sequences(make([2, 0, 255])).offsets.tolist() == [0, 2, 2, 257]
 
@@ -205,11 +220,11 @@ def test_bad_lengths(lengths, error, message):
 @pytest.mark.parametrize(
     "method", ["expand", "sort", "unsort", "pack", "unpack", "pad", "unpad", "drop_empty", "fill_empty"]
 )
-@pytest.mark.parametrize("make", [np.zeros, torch.zeros, jnp.zeros])
+@pytest.mark.parametrize("make", [np.array, TORCH, JAX])
 @pytest.mark.parametrize("shape", [(), (1, 3), (6, 3)])
 def test_a_wrong_number_of_rows(method, make, shape):
     with pytest.raises(ValueError, match=r"but needs \d rows"):
-        getattr(Sequences([2, 0, 3]), method)(make(shape))
+        getattr(Sequences([2, 0, 3]), method)(make(np.zeros(shape)))
 
 
 def test_results_of_other_sequences_are_refused():
@@ -224,7 +239,7 @@ def test_results_of_other_sequences_are_refused():
         s.unpad(np.zeros((2, 1)))
 
 
-@pytest.mark.parametrize("make", [np.asarray, torch.tensor, jnp.asarray])
+@pytest.mark.parametrize("make", [np.asarray, TORCH, JAX])
 def test_a_fill_value_must_fit_the_dtype(make):
     s = Sequences([1, 0])
     bad = [("uint8", -1), ("uint8", 256), ("int32", 0.5), ("int32", np.nan), ("bool", 2), ("float16", 1e9)]
@@ -239,10 +254,14 @@ def test_a_fill_value_must_fit_the_dtype(make):
         s.pad(make(np.ones(1)), None)
 
 
-@pytest.mark.parametrize("rows", [torch.ones(1, dtype=torch.bfloat16), jnp.ones(1, jnp.bfloat16)])
-def test_bfloat16_is_padded(rows):
-    padded = Sequences([1, 0]).pad(rows, -2.5)
-    assert (padded.data.dtype, padded.data.tolist()) == (rows.dtype, [[1], [-2.5]])
+@pytest.mark.needs("jax", "torch")
+def test_bfloat16_is_padded():
+    import jax.numpy as jnp
+    import torch
+
+    for rows in (torch.ones(1, dtype=torch.bfloat16), jnp.ones(1, jnp.bfloat16)):
+        padded = Sequences([1, 0]).pad(rows, -2.5)
+        assert (padded.data.dtype, padded.data.tolist()) == (rows.dtype, [[1], [-2.5]])
 
 
 @pytest.mark.parametrize(("multiple", "error"), [(0, ValueError), (2.0, TypeError), (True, TypeError)])
@@ -258,7 +277,10 @@ def test_a_list_that_contains_itself_is_refused():
         Sequences([2]).pack(rows)
 
 
+@pytest.mark.needs("torch")
 def test_nothing_that_is_handed_in_or_out_can_change_the_plans():
+    import torch
+
     lengths = np.array([1, 2])
     s = Sequences(lengths)
     for array in (lengths, s.lengths, s.owners, s.sorted_indices, *s.pack([7, 8, 9]), *s.pack(torch.ones(3))):

@@ -45,10 +45,10 @@ class SumTree_tn:
 
     def update(self, idx: ArrayLike, value: ArrayLike) -> None:
         """Set the weights at `idx`. Among duplicates the last wins."""
-        self._tree[idx] = value
+        positions = place(host_integers(idx, "idx"), self.leaves)
+        self._tree[positions] = value
         # A bad index must be reported before torch meets it on a GPU.
         self._tree.check()
-        positions = place(host_integers(idx, "idx"), self.leaves)
         self.leaves[positions] = self._tree[positions]
 
     def sample(self, batchsize: int) -> Array:

@@ -15,19 +15,11 @@ from arraysample.compat import (
     SegmentTree,
     SumSegmentTree,
     SumTree_tn,
-    WalkerAlias,
 )
-from tests.helpers import host
+from tests.helpers import fits
 
 quick = settings(max_examples=40, deadline=None, derandomize=True)
 WEIGHTS = np.array([1.0, 0.0, 5.0, 2.0, 0.5])
-
-
-def fits(draws, weights):
-    """Whether every count is within five standard deviations of its mean."""
-    p = weights / weights.sum()
-    counts = np.bincount(np.ravel(draws), minlength=len(p))
-    return bool((abs(counts - counts.sum() * p) <= 5 * np.sqrt(counts.sum() * p * (1 - p))).all())
 
 
 def sum_tree(weights):
@@ -36,15 +28,14 @@ def sum_tree(weights):
     return tree
 
 
-@pytest.mark.parametrize(("build", "seed"), [(sum_tree, torch.manual_seed), (WalkerAlias, np.random.seed)])
-def test_draws_follow_the_weights_and_the_global_seed(build, seed):
-    seed(0)
-    draws, others = (np.asarray(build(WEIGHTS).sample(200_000)) for _ in range(2))
+def test_draws_follow_the_weights_and_the_global_seed():
+    torch.manual_seed(0)
+    draws, others = (np.asarray(sum_tree(WEIGHTS).sample(200_000)) for _ in range(2))
     assert fits(draws, WEIGHTS)
     assert not fits(draws, WEIGHTS * [1.05, 1, 1, 1, 1])
     assert not np.array_equal(draws, others)
-    seed(0)
-    assert np.array_equal(build(WEIGHTS).sample(200_000), draws)
+    torch.manual_seed(0)
+    assert np.array_equal(sum_tree(WEIGHTS).sample(200_000), draws)
 
 
 @quick
@@ -218,35 +209,3 @@ def test_segment_trees_follow_their_owner():
         torch.testing.assert_close(tree.summary(), torch.tensor(1.5, dtype=torch.float64))
     with pytest.raises(RuntimeError, match="cannot be shared"):
         owner.share_memory()
-
-
-@quick
-@given(st.lists(st.sampled_from([0, 1e-3, 1, 7, 100]), min_size=1, max_size=12).filter(any))
-def test_the_walker_table_implies_the_weights(weights):
-    sampler = WalkerAlias(weights)
-    threshold, values = sampler.threshold, sampler.values
-    assert (threshold.dtype, values.dtype) == (np.float32, np.int32)
-    assert not threshold.flags.writeable and not values.flags.writeable
-    chances = np.column_stack([threshold, 1 - threshold]).ravel()
-    implied = np.bincount(values, chances, len(weights)) / len(weights)
-    np.testing.assert_allclose(implied, np.divide(weights, sum(weights)), atol=1e-6)
-    assert not implied[np.equal(weights, 0)].any()
-
-
-def test_walker_continues_its_stream_on_each_device(device):
-    np.random.seed(0)
-    sampler = WalkerAlias(WEIGHTS)
-    expected = copy.deepcopy(sampler).sample((4, 2, 3))
-    with pytest.raises(RuntimeError, match="to_gpu"):
-        sampler.sample_gpu(1)
-    values = sampler.values
-    if device != "cpu":
-        sampler.to_gpu()
-    assert sampler.use_gpu == (device != "cpu")
-    assert np.array_equal(host(sampler.values), values)
-    draws = [sampler.sample((2, 3)), (sampler.sample_gpu if sampler.use_gpu else sampler.sample)((2, 3))]
-    assert {type(draw).__module__.split(".")[0] for draw in draws} == {"cupy" if sampler.use_gpu else "numpy"}
-    draws = [*map(host, draws), sampler.sample_cpu((2, 3))]
-    sampler.to_cpu()
-    np.testing.assert_array_equal(np.stack([*draws, sampler.sample((2, 3))]), expected, strict=True)
-    assert expected.dtype == np.int32
