@@ -107,6 +107,7 @@ class Stateful:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace everything but device and framework with a state of the same class, from any device."""
+        self.check()  # An earlier call's fault is not this state's.
         restored = self._from_state(state, self._backend)
         with self._backend.lock:
             self._become(restored)

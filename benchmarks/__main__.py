@@ -9,7 +9,9 @@ import warnings
 SECTIONS = ("trees", "draws", "replay", "batching", "floors", "first_call", "sweep")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default: all")
+parser.add_argument(
+    "sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default: all"
+)
 parser.add_argument("--dialogues", help="a JSON Lines file for the packer; default: synthetic dialogues")
 arguments = parser.parse_args()
 if set(arguments.sections) - set(SECTIONS):

@@ -39,9 +39,17 @@ def _alias() -> None:
         draws = {name: partial(draw, MILLION) for name, draw in alias_draws(items).items()}
         print_row(f"a million draws, {items:,} items", race(draws), 5)
     for label, weights in (("100,000", zipf(10**5)), ("1,000,000", zipf(MILLION))):
-        print_row(f"build, {label} items", race({name: partial(build, weights) for name, build in BUILDERS.items()}), 1.3)
+        print_row(
+            f"build, {label} items",
+            race({name: partial(build, weights) for name, build in BUILDERS.items()}),
+            1.3,
+        )
     shuffled = rng.permutation(zipf(MILLION))
-    print_row("build, 1,000,000 shuffled", race({name: partial(build, shuffled) for name, build in BUILDERS.items()}), 1.3)
+    print_row(
+        "build, 1,000,000 shuffled",
+        race({name: partial(build, shuffled) for name, build in BUILDERS.items()}),
+        1.3,
+    )
 
 
 def _choice() -> None:
@@ -81,7 +89,9 @@ def _rows() -> None:
 
 
 def _threads() -> None:
-    print_header("Two threads, 1e7 draws from a million items", ("Work", "Two threads", "Against", "Ratio", "Target"))
+    print_header(
+        "Two threads, 1e7 draws from a million items", ("Work", "Two threads", "Against", "Ratio", "Target")
+    )
 
     def draw(sampler: SumTree | AliasSampler, threads: int) -> np.ndarray:
         numba.config.NUMBA_NUM_THREADS = threads  # Where the variable of that name ends up.

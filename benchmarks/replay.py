@@ -25,7 +25,10 @@ Step = Callable[[np.ndarray], object]  # Takes the new priorities, whose length 
 
 def transitions(count: int) -> Data:
     shapes = {"obs": (17,), "act": (6,), "rew": (), "obs_next": (17,)}
-    return {**{name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()}, "done": rng.random(count) < 0.01}
+    return {
+        **{name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()},
+        "done": rng.random(count) < 0.01,
+    }
 
 
 def feed(batch: int, wrap: Callable = np.asarray) -> Callable:
@@ -52,7 +55,9 @@ def our_step(data: Data, framework: str | None = None) -> Step:
 
 def cpprb_step(data: Data) -> Step:
     buffer = cpprb_buffer(data)
-    return lambda priorities: buffer.update_priorities(buffer.sample(priorities.shape[0], BETA)["indexes"], priorities)
+    return lambda priorities: buffer.update_priorities(
+        buffer.sample(priorities.shape[0], BETA)["indexes"], priorities
+    )
 
 
 def tianshou_step(data: Data) -> Step:
@@ -67,13 +72,19 @@ def tianshou_step(data: Data) -> Step:
 
 def torchrl_step(data: Data) -> Step:
     count = len(data["rew"])
-    buffer = torchrl.data.PrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, storage=torchrl.data.LazyTensorStorage(count))
+    buffer = torchrl.data.PrioritizedReplayBuffer(
+        alpha=ALPHA, beta=BETA, storage=torchrl.data.LazyTensorStorage(count)
+    )
     buffer.extend(TensorDict({name: torch.from_numpy(value) for name, value in data.items()}, [count]))
-    return lambda priorities: buffer.update_priority(buffer.sample(priorities.shape[0], return_info=True)[1]["index"], priorities)
+    return lambda priorities: buffer.update_priority(
+        buffer.sample(priorities.shape[0], return_info=True)[1]["index"], priorities
+    )
 
 
 def flashbax_step(data: Data, batch: int) -> Step:
-    buffer = flashbax.make_prioritised_item_buffer(len(data["rew"]), 1, batch, add_batches=True, priority_exponent=ALPHA)
+    buffer = flashbax.make_prioritised_item_buffer(
+        len(data["rew"]), 1, batch, add_batches=True, priority_exponent=ALPHA
+    )
     state = buffer.add(buffer.init({name: value[0] for name, value in data.items()}), data)
     key = jax.random.key(0)
 
@@ -102,14 +113,24 @@ def _steps(data: Data) -> None:
         entrants["torchrl"] = Fed(torchrl, feed(batch, torch.from_numpy))
         entrants["flashbax"] = Fed(flashbax_step(data, batch), feed(batch, jax.device_put))
         print_row(f"sample + update, batch {batch}", race(entrants), target)
-    times = race({"ours": Fed(with_torch, feed(256, torch.from_numpy)), "ours with NumPy": Fed(steps["ours"], feed(256))}, rounds=61)
+    times = race(
+        {
+            "ours": Fed(with_torch, feed(256, torch.from_numpy)),
+            "ours with NumPy": Fed(steps["ours"], feed(256)),
+        },
+        rounds=61,
+    )
     print_row("batch 256, torch tensors in and out", times, 0.77)
 
 
 def _add(data: Data) -> None:
     ours, theirs = our_buffer(data), cpprb_buffer(data)
     item = {**{name: value[0] for name, value in data.items()}, "rew": 0.5, "done": False}
-    print_row("`add` of one transition", race({"ours": lambda: ours.add(item), "cpprb": lambda: theirs.add(**item)}), 1)
+    print_row(
+        "`add` of one transition",
+        race({"ours": lambda: ours.add(item), "cpprb": lambda: theirs.add(**item)}),
+        1,
+    )
 
 
 def _frames(count: int = 100_000, envs: int = 100) -> None:

@@ -18,9 +18,7 @@ class Fed:
 Entrant = Callable[[], object] | Fed
 
 
-def race(
-    entrants: Mapping[str, Entrant], rounds: int = 21, turn: float = 0.02
-) -> dict[str, float]:
+def race(entrants: Mapping[str, Entrant], rounds: int = 21, turn: float = 0.02) -> dict[str, float]:
     """Return each entrant's median seconds per call.
 
     The entrants take turns of about `turn` seconds, so a slow spell of the machine hits them all.
@@ -38,7 +36,9 @@ def race(
 
 
 def _time(entrant: Entrant, calls: int) -> float:
-    work, arguments = (entrant.work, list(entrant.feed(calls))) if isinstance(entrant, Fed) else (entrant, [()] * calls)
+    work, arguments = (
+        (entrant.work, list(entrant.feed(calls))) if isinstance(entrant, Fed) else (entrant, [()] * calls)
+    )
     start = time.perf_counter()
     for these in arguments:
         work(*these)

@@ -20,7 +20,9 @@ def weights(shape: int | tuple[int, ...]) -> np.ndarray:
 
 
 def feed(items: int, batch: int) -> Callable:
-    return lambda calls: zip(rng.uniform(0, 0.9 * items, (calls, batch)), weights((calls, batch)), strict=True)
+    return lambda calls: zip(
+        rng.uniform(0, 0.9 * items, (calls, batch)), weights((calls, batch)), strict=True
+    )
 
 
 def steps(items: int) -> dict[str, Callable]:
