@@ -17,6 +17,7 @@ from ._cuda_faults import late_error
 from ._cuda_rows import RowWriter, view
 from ._dtypes import as_dtype, is_extension, same_size_integer
 from ._frameworks import Array, ArrayLike, Framework, framework_of, gpu_of
+from ._host import jax_narrows
 from ._inputs import (
     Bounds,
     check_indices,
@@ -136,7 +137,6 @@ class CudaBackend:
             source = framework_of(value) or "numpy"
             # TensorFlow cannot order its work before another library's stream.
             here = source not in ("numpy", "tensorflow") and gpu_of(value) == self._driver.ordinal
-        self._last_input.from_host = not here
         if not here:
             return None
         if source != "torch":
@@ -161,6 +161,7 @@ class CudaBackend:
 
     def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> Raw:
         array = self._borrow(value)
+        self._last_input.from_host = array is None
         if array is None:
             array = host_integers(value, name)
             check_indices(array, name, limit, low)
@@ -176,14 +177,21 @@ class CudaBackend:
         ):
             value = value.detach().float()  # So that bfloat16 does not need ml_dtypes.
         array = self._borrow(value)
+        self._last_input.from_host = array is None
         if array is None:
             array = host_floats(value, bounds.name)
             check_values(array, bounds)
             return self._upload(array)
-        if array.dtype == _FLOAT32 and bounds.name in _WRITTEN:
-            return self._contiguous(array, _FLOAT32)
-        check_real_dtype(array.dtype, bounds.name)
-        return self._contiguous(array, _FLOAT64)
+        if array.dtype != _FLOAT32 and not is_extension(array.dtype):
+            check_real_dtype(array.dtype, bounds.name)
+            return self._contiguous(array, _FLOAT64)
+        narrow = self._contiguous(array, _FLOAT32)
+        if bounds.name in _WRITTEN:
+            return narrow
+        with self._selected():
+            wide = self._driver.empty(narrow.shape, _FLOAT64)
+            self.lock.launcher.spread("widen", wide.size, narrow, wide.size, wide)
+            return wide
 
     def stamps(self, value: ArrayLike) -> Raw:
         array = self._borrow(value)
@@ -236,6 +244,8 @@ class CudaBackend:
         if self._on_torch:
             return self._driver.to_torch(array)
         with self._selected():
+            if self.framework == "jax" and array.itemsize == 8:  # JAX would narrow it too, but more slowly.
+                array = array.astype(jax_narrows(array.dtype.name) or array.dtype, copy=False)
             return (share_gpu_memory if self._shares else hand_over)(array, self.framework)
 
     def export_data(self, array: Raw) -> Array:

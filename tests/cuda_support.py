@@ -21,16 +21,16 @@ def uneven_weights(rng, shape):
     return 10 ** rng.uniform(-6, 6, shape) * (rng.random(shape) > 0.2)
 
 
-def assert_same(got, expected):
+def assert_same_bits(got, expected):
     """Compare structures of arrays, on either device, and numbers, bit for bit."""
     if dataclasses.is_dataclass(expected):
-        assert_same(vars(got), vars(expected))
+        assert_same_bits(vars(got), vars(expected))
     elif isinstance(expected, dict):
         assert list(got) == list(expected)
-        assert_same(list(got.values()), list(expected.values()))
+        assert_same_bits(list(got.values()), list(expected.values()))
     elif isinstance(expected, (list, tuple)):
         for pair in zip(got, expected, strict=True):
-            assert_same(*pair)
+            assert_same_bits(*pair)
     elif hasattr(expected, "dtype"):
         got, expected = (array.get() if hasattr(array, "get") else array for array in (got, expected))
         np.testing.assert_array_equal(got, expected, strict=True)
@@ -43,4 +43,4 @@ def assert_same_on_both(script):
     """Run the generator `script(device, put)` on each device, with inputs that `put` moved there."""
     expected = list(script("cpu", lambda value: value))
     assert expected
-    assert_same(list(script("cuda", on_gpu)), expected)
+    assert_same_bits(list(script("cuda", on_gpu)), expected)

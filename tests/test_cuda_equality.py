@@ -25,7 +25,7 @@ from arraysample import (
 from arraysample.kernels import cpu, cuda
 from arraysample.kernels.cuda import fixed
 from arraysample.kernels.cuda.launcher import ONE_BLOCK
-from tests.cuda_support import assert_same, assert_same_on_both, uneven_weights
+from tests.cuda_support import assert_same_bits, assert_same_on_both, uneven_weights
 
 pytestmark = [pytest.mark.needs("cupy"), pytest.mark.usefixtures("cuda")]
 
@@ -81,6 +81,17 @@ def test_distinct_draws(weights):
         tree = SumTree.from_weights(put(weights), device=device, seed=1)
         for size in [1, (40, 3), 257, (2, 699)]:
             yield tree.sample(size, replace=False), tree.total, tree.sample(50)
+
+    assert_same_on_both(script)
+
+
+def test_float32_denormals_keep_their_weight():
+    def script(device, put):
+        weights = put(np.array([1e-40, 0, 3e-45, 0, 2e-39, 0], np.float32))[::2]
+        tree = SumTree.from_weights(weights, device=device, seed=0)
+        yield tree[:], tree.sample(3, replace=False)
+        tree[[2, 1, 0]] = weights
+        yield tree[:]
 
     assert_same_on_both(script)
 
@@ -234,12 +245,12 @@ def test_a_state_continues_on_the_other_device(tmp_path):
     for original in used_objects():
         draw(original)
         moved = original.to("cuda")
-        assert_same(draw(moved), draw(original))
+        assert_same_bits(draw(moved), draw(original))
         save(moved, tmp_path / "saved")
         copies = [moved.to("cpu"), pickle.loads(pickle.dumps(moved)), load(tmp_path / "saved")]
         copies.append(load(tmp_path / "saved", device="cpu"))
         expected = draw(original)
         for copy in copies:
-            assert_same(draw(copy), expected)
+            assert_same_bits(draw(copy), expected)
         moved.load_state_dict(original.state_dict())
-        assert_same(draw(moved), draw(original))
+        assert_same_bits(draw(moved), draw(original))

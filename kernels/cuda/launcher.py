@@ -50,7 +50,7 @@ def many_blocks(count: int) -> int:
 
 
 class Launcher:
-    """Its methods run under the object's lock. `driver` allocates, copies and launches."""
+    """All but `spread` need the object's lock. `driver` allocates, copies and launches."""
 
     def __init__(self, driver: Any) -> None:
         self.driver = driver

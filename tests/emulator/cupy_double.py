@@ -85,6 +85,9 @@ def copyto(target: cupy.ndarray, source: Any, casting: str = "same_kind") -> Non
     def copy() -> None:
         with np.errstate(all="ignore"):
             np.copyto(to, value, casting)
+            # CuPy compiles with -ftz=true, so a cast between float32 and float64 loses float32 denormals.
+            if isinstance(value, np.ndarray) and {to.dtype.char, value.dtype.char} == {"f", "d"}:
+                np.copyto(to, 0, where=abs(to) < np.finfo(np.float32).tiny)
 
     gpu().launch(copy, [target, source])
 
@@ -188,7 +191,6 @@ REPLACEMENTS: dict[Any, dict[str, Any]] = {
         "setDevice": set_device,
     },
     cupy.ndarray: {
-        "__cupy_override_elementwise_kernel__": run_kernel,
         "__dlpack__": to_dlpack,
         "__dlpack_device__": lambda array: (DLPACK_CUDA, array.data.device_id),
         "copy": copy,
@@ -204,7 +206,11 @@ REPLACEMENTS: dict[Any, dict[str, Any]] = {
 def installed(emulated: Gpu) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, replacements in REPLACEMENTS.items():
-            stack.enter_context(mock.patch.multiple(owner, create=True, **replacements))
+            stack.enter_context(mock.patch.multiple(owner, **replacements))
+        hook = mock.patch.object(
+            cupy.ndarray, "__cupy_override_elementwise_kernel__", run_kernel, create=True
+        )
+        stack.enter_context(hook)
         stack.callback(cupy.cuda.set_allocator, cupy.cuda.get_allocator())
         cupy.cuda.set_allocator(allocate)
         _active.append(emulated)

@@ -38,7 +38,6 @@ struct Extent {
 static const u64* parameters;
 static const Extent* extents;
 static u32 extent_count, block_id, block_count, block_size;
-static bool votes, last_votes;  // The `or` over a block of the predicates given to bar.red.
 static u64 random_state;
 
 static Stop resume(Thread& thread);
@@ -97,7 +96,6 @@ static void run_block() {
     for (u32 t = 0; t < block_size; ++t) threads[t].id = t, threads[t].resume_at = 0;
     for (;;) {
         u32 ended = 0;
-        last_votes = votes, votes = false;
         for (u32 t = 0; t < block_size; ++t) running[t] = &threads[t];
         for (u32 left = block_size; left;) {
             u32 pick = random_below(left);

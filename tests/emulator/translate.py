@@ -188,6 +188,8 @@ class _Translator:
         template, kind = ARITHMETIC[opcode], types[0]
         if opcode == "bfe" and kind[0] == "s":
             raise KeyError("a signed bit field")
+        if opcode in ("add", "sub") and kind[0] == "f":
+            raise KeyError("a float operation that the GPU may fuse")
         kinds = SOURCE_TYPES.get(opcode, {})
         values = {"abcd"[k]: self.read(source, kinds.get(k, kind)) for k, source in enumerate(sources)}
         return self.write(target, kind, template.format(W=_doubled(kind), N=_width(kind), **values))
@@ -246,14 +248,9 @@ class _Translator:
         return self.access(address, kind, 1, code + self.write(target, kind, "old"))
 
     def emit_bar(self, instruction: Instruction) -> str:
-        opcode, _, operands = instruction
-        wait = f"YIELD({self.resume_point()}, AT_BARRIER)"
-        if opcode == "bar.sync":
-            return wait
-        if opcode == "bar.red.or":
-            target, _, vote = operands
-            return f"votes |= {self.read(vote, 'pred')}; {wait} {self.write(target, 'pred', 'last_votes')}"
-        raise KeyError(opcode)
+        if instruction != ("bar.sync", [], ["0"]):
+            raise KeyError("a barrier for part of a block")
+        return f"YIELD({self.resume_point()}, AT_BARRIER)"
 
     def emit_bra(self, instruction: Instruction) -> str:
         return f"goto {instruction.operands[0].replace('$', '')};"

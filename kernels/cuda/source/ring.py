@@ -1,35 +1,12 @@
-"""The kernels that decide what a ring takes, and which slots it reads."""
+"""The kernels that work out slots in a ring."""
 
 from __future__ import annotations
 
-import math
-
 from ...shared.layout import BAD_INDEX, CURSOR, FILLED
-from ...shared.power import bits_of
 from ...shared.trajectory import ENVS, record_step, steps_of, window_slot
 from ...shared.tree import bad_index
-from ..protocol import BAD_CAST, REJECTED
-from .common import Bytes, Floats, Ints, kernel, reject, thread, threads
-
-
-@kernel
-def check_cast(
-    values: Floats,
-    count: int,
-    low: float,
-    stop: float,
-    whole: int,
-    field: int,
-    status: Ints,
-    report: Ints,
-    ticket: int,
-) -> None:
-    """Reject values outside [low, stop). An integer field needs `whole` ones; others take NaN and inf."""
-    for j in range(thread(), count, threads()):
-        value = values[j]
-        inside = low <= value < stop
-        if not (inside and value == math.trunc(value) if whole else inside or not abs(value) < math.inf):
-            reject((status, report, ticket), BAD_CAST, j, bits_of(value), field)
+from ..protocol import REJECTED
+from .common import Bytes, Ints, kernel, reject, thread, threads
 
 
 @kernel
