@@ -128,6 +128,12 @@ def _hand_over_on_gpu(value: Any, source: str, target: str, copy: bool | None) -
     if source == "torch":
         with sys.modules["torch"].cuda.device(value.device):  # torch exports only from the current one.
             return share_gpu_memory(value, target)
+    if source == "cupy":
+        with value.device:  # CuPy orders the consumer after the current device's stream.
+            return share_gpu_memory(value, target)
+    if source == "tensorflow" and target != "jax":
+        # TensorFlow refuses a consumer's stream. It finishes its work before it gives out a capsule.
+        value = sys.modules[source].experimental.dlpack.to_dlpack(value)
     return share_gpu_memory(value, target)
 
 
