@@ -27,8 +27,8 @@ def test_a_second_process_compiles_nothing_until_a_shared_function_changes(tmp_p
         return run_python("-c", COUNT_COMPILATIONS, cwd=tmp_path, NUMBA_CACHE_DIR="").split()
 
     assert [run(), run()] == [["3.0", "True"], ["3.0", "False"]]
-    source.write_text(source.read_text().replace("return a + b\n", "return a + b + b\n"))
-    assert run() == ["5.0", "True"]
+    source.write_text(source.read_text().replace("return 0.0 if op == SUM", "return 1.0 if op == SUM"))
+    assert run() == ["9.0", "True"]  # Six unset leaves now count 1 each.
 
 
 def test_an_install_with_nowhere_to_cache(tmp_path):

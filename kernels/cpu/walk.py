@@ -23,6 +23,7 @@ from ..shared.tree import (
 )
 from .intrinsics import count_at_most, prefetch, scratch, shifted
 from .jit import routine
+from .vectors import choose_eight, least_eight, sum_eight
 
 CHUNK = 256  # Items in flight. Their cache lines must stay in L1 from prefetch to use.
 AHEAD = 24  # How far ahead of a scattered write to prefetch.
@@ -66,9 +67,10 @@ def descend_all(nodes: Pointer, meta: Pointer, targets: Pointer, out: Pointer, c
             targets[j] = target
             out[j] = first + child
             prefetch(below, (first + child) * FAN)
-    for j in range(count):
-        first = out[j] * FAN
-        out[j] = first + choose_child(nodes, first, targets[j])[0]
+    for start in range(0, count, FAN):
+        if start + FAN > count or not choose_eight(nodes, shifted(out, start), shifted(targets, start)):
+            for j in range(start, min(start + FAN, count)):
+                out[j] = out[j] * FAN + choose_child(nodes, out[j] * FAN, targets[j])[0]
 
 
 @routine
@@ -104,20 +106,33 @@ def draw_all(
 
 
 @shared
-def _sum_with_prefixes(sums: Pointer, first: int, gap: int) -> float:
-    """`group_value` for sums, leaving the running sums behind."""
-    running = sums[first]
-    sums[first + gap] = running
-    for k in range(1, FAN):
-        running += sums[first + k]
-        sums[first + gap + k] = running
-    return running
+def _sum_groups(children: Pointer, groups: Pointer, count: int, parents: Pointer, gap: int) -> None:
+    """Set the parents of `groups`. With a `gap`, also store their running sums that far on."""
+    for start in range(0, count - FAN + 1, FAN):
+        sum_eight(children, shifted(groups, start), parents, gap)
+    for j in range(count - count % FAN, count):
+        first = groups[j] * FAN
+        running = 0.0
+        for k in range(FAN):
+            running = running + children[first + k] if k else children[first]
+            if gap:
+                children[first + gap + k] = running
+        parents[groups[j]] = running
+
+
+@shared
+def _least_groups(children: Pointer, groups: Pointer, count: int, parents: Pointer) -> None:
+    for start in range(0, count - FAN + 1, FAN):
+        least_eight(children, shifted(groups, start), parents)
+    for j in range(count - count % FAN, count):
+        parents[groups[j]] = group_least(children, groups[j] * FAN)
 
 
 @routine
 def refresh_all(nodes: Pointer, meta: Pointer, leaves: Pointer, count: int) -> None:
     """Recompute the ancestors of `leaves`. A level with no more than `count` groups is done whole."""
     op, gap, least_gap = meta[OP], meta[PREFIX_GAP], meta[LEAST_GAP]
+    touched = scratch(CHUNK, np.int64)
     for level in range(meta[DEPTH]):
         children = shifted(nodes, meta[OFFSETS + level])
         parents = shifted(nodes, meta[OFFSETS + level + 1])
@@ -125,23 +140,22 @@ def refresh_all(nodes: Pointer, meta: Pointer, leaves: Pointer, count: int) -> N
         whole = groups <= count
         shift = FAN_BITS * (level + 1)
         size = groups if whole else count
-        if op != SUM:
-            for j in range(size):
-                group = j if whole else leaves[j] >> shift
-                parents[group] = group_value(children, group * FAN, op)
-        elif level == 0:
-            for j in range(size):
-                group = j if whole else leaves[j] >> shift
-                parents[group] = group_value(children, group * FAN, SUM)
-        else:
-            for j in range(size):
-                group = j if whole else leaves[j] >> shift
-                parents[group] = _sum_with_prefixes(children, group * FAN, gap)
-        if least_gap:
-            children = shifted(children, least_gap if level else 0)
-            for j in range(size):
-                group = j if whole else leaves[j] >> shift
-                parents[least_gap + group] = group_least(children, group * FAN)
+        for start in range(0, size, CHUNK):
+            part = min(CHUNK, size - start)
+            for j in range(part):
+                touched[j] = start + j if whole else leaves[start + j] >> shift
+            for j in range(0 if whole else part):
+                prefetch(parents, touched[j])
+                prefetch(parents, touched[j] + least_gap)
+            if op == SUM:
+                _sum_groups(children, touched, part, parents, gap if level else 0)
+            else:
+                for j in range(part):
+                    parents[touched[j]] = group_value(children, touched[j] * FAN, op)
+            if least_gap:
+                _least_groups(
+                    shifted(children, least_gap if level else 0), touched, part, shifted(parents, least_gap)
+                )
 
 
 @shared
