@@ -6,7 +6,7 @@ import os
 import platform
 import warnings
 
-SECTIONS = ("trees", "draws", "replay", "batching", "floors", "first_call", "sweep")
+SECTIONS = ("trees", "draws", "replay", "batching", "floors", "costs", "sweep")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
