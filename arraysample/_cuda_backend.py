@@ -235,7 +235,7 @@ class CudaBackend:
             return value
 
     def assign(self, target: Raw, source: Any) -> None:
-        with self.lock:
+        with self._driver.keeping_loans(), self.lock:
             self._driver.copy(target, self._upload(source) if isinstance(source, np.ndarray) else source)
 
     def export(self, array: Raw) -> Array:

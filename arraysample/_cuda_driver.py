@@ -165,6 +165,15 @@ class Driver:
             self._used.clear()
         _unpark()
 
+    @contextlib.contextmanager
+    def keeping_loans(self) -> Iterator[None]:
+        """Leave the arrays borrowed so far to a later `end`, since the kernel that reads them is to come."""
+        kept, self._loans.arrays = self._loans.arrays, []
+        try:
+            yield
+        finally:
+            self._loans.arrays += kept
+
     def _note_use(self, arguments: tuple[Any, ...]) -> None:
         # CuPy gives freed memory straight back to the stream that allocated it.
         if self._changed_streams:

@@ -214,3 +214,18 @@ def test_a_large_upload_is_not_staged(gpu, monkeypatch):
     assert gpu.downloads == waits
     tree[np.arange(100)[::-1]] = 1
     assert gpu.downloads == waits + 1 and tree.total == 100
+
+
+def test_borrowed_indices_outlive_the_write_that_follows_a_broadcast(gpu, monkeypatch):
+    tree, indices = SumTree(4, device="cuda"), Foreign(on_gpu(np.arange(4)))
+    reference, write = weakref.ref(indices), tree._backend.kernels.write
+
+    def write_late(*arguments):  # The GPU has finished the broadcast, but will not start the write yet.
+        gpu.lagging = True
+        return write(*arguments)
+
+    monkeypatch.setattr(tree._backend.kernels, "write", write_late)
+    tree[indices] = 1
+    del indices
+    assert_lives_until_the_gpu_is_done(gpu, reference)
+    assert tree.total == 4
