@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ._cuda_jax import lend_to_jax
 from ._frameworks import Array, Framework, framework_name, framework_of, gpu_of, resolve_framework
 from ._host import check_fits_jax, check_holds, clean_copy, jax_narrows, obstacle, share, to_numpy
 from ._nested import map_leaves
@@ -114,6 +115,8 @@ def _hand_over_on_gpu(value: Any, source: str, target: str, copy: bool | None) -
     reason = _gpu_obstacle(value, source, target)
     if reason:
         _must_copy(reason, target, copy)
+    if reason and source in ("jax", "tensorflow"):
+        return _copy_immutable(value, source, target)
     if reason or copy:
         value = _native_copy(value, source)
         source = framework_of(value) or source
@@ -131,10 +134,22 @@ def _hand_over_on_gpu(value: Any, source: str, target: str, copy: bool | None) -
     if source == "cupy":
         with value.device:  # CuPy orders the consumer after the current device's stream.
             return share_gpu_memory(value, target)
-    if source == "tensorflow" and target != "jax":
+    return share_gpu_memory(value, target)
+
+
+def _copy_immutable(value: Any, source: str, target: str) -> Array:
+    """Copy into torch's or CuPy's own memory, and wait: the source's allocator knows no other streams."""
+    module = sys.modules[target]
+    if source == "tensorflow":
         # TensorFlow refuses a consumer's stream. It finishes its work before it gives out a capsule.
         value = sys.modules[source].experimental.dlpack.to_dlpack(value)
-    return share_gpu_memory(value, target)
+    shared = module.from_dlpack(value)
+    result = _native_copy(shared, target)
+    if target == "torch":
+        module.cuda.current_stream(result.device).synchronize()
+    else:
+        module.cuda.get_current_stream(result.device.id).synchronize()
+    return result
 
 
 def share_gpu_memory(value: Any, target: str) -> Array:
@@ -147,4 +162,4 @@ def share_gpu_memory(value: Any, target: str) -> Array:
         array = cupy.from_dlpack(value)
         array.device.synchronize()
         return module.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return (module.dlpack if target == "jax" else module).from_dlpack(value)
+    return lend_to_jax(value) if target == "jax" else module.from_dlpack(value)

@@ -189,6 +189,40 @@ def test_a_jax_input_is_not_reused_while_a_kernel_waits_for_it():
     twice(scenario)
 
 
+@pytest.mark.needs("jax")
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])  # JAX shares one, and narrows the other.
+def test_a_dropped_result_is_not_reused_while_jax_has_yet_to_read_it(dtype):
+    import cupy
+    import jax
+    import jax.numpy as jnp
+
+    @jax.jit
+    def keep_busy(matrix):
+        for _ in range(30):
+            matrix = jnp.tanh(matrix @ matrix)
+        return matrix
+
+    buffer = ReplayBuffer(8, device="cuda", framework="jax")
+    buffer.extend(np.arange(8, dtype=dtype))
+    slots, matrix = [cupy.full(SIZE, slot) for slot in range(8)], jnp.ones((8192, 8192))
+    for _ in range(2):
+        keep_busy(matrix)
+        sums = [buffer[indices].sum() for indices in slots]
+        assert [int(total) for total in sums] == [slot * SIZE for slot in range(8)]
+
+
+@pytest.mark.needs("jax")
+def test_a_jax_input_can_be_donated_after_check():
+    import jax
+    import jax.numpy as jnp
+
+    tree, values = SumTree(SIZE, device="cuda"), jnp.ones(SIZE)
+    tree[:] = values
+    tree.check()
+    assert jax.jit(jnp.negative, donate_argnums=0)(values).sum() == -tree.total == -SIZE
+    assert values.is_deleted()
+
+
 @needs_torch
 def test_a_step_returns_while_the_gpu_is_busy():
     import torch
@@ -196,7 +230,8 @@ def test_a_step_returns_while_the_gpu_is_busy():
     sampler = PrioritizedSampler(SIZE, device="cuda", framework="torch")
     sampler.add(np.arange(SIZE))
     errors, stream = torch.rand(256, device="cuda"), torch.cuda.current_stream()
-    sampler.update(sampler.sample(256), errors)
+    for _ in range(3):  # Until the pool has every block that a step needs: growing it may wait.
+        sampler.update(sampler.sample(256), errors)
     stall(stream.cuda_stream)
     sampler.update(sampler.sample(256), errors)
     assert not stream.query()
