@@ -1,6 +1,7 @@
 """One small object of every class with a history, and what each does next.
 
-`python -m tests.objects FOLDER` writes them as the fixtures of a new format version.
+`python -m tests.objects FOLDER` writes them as the fixtures of a new format version. Run it with the
+oldest NumPy, whose pickles every later one reads.
 """
 
 import collections

@@ -39,7 +39,7 @@ def native(name, values):
     if name == "tensorflow":
         with module.device("CPU"):
             return module.constant(values)
-    return module.asarray(values, copy=True)
+    return module.asarray(values.copy())
 
 
 def address(array):

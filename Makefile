@@ -1,0 +1,49 @@
+# Every target sets up what it needs, in a virtual environment under .venvs/.
+PYTHON ?= python3
+JOBS ?= 2
+SOURCES = arraysample kernels tests benchmarks examples tools
+CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,kernels trees draws prioritized replay trajectory \
+	interop state checkpoint streams memory))
+
+.PHONY: demo test lint test-oldest test-install bench bench-ray ptx ptx-check reference clean
+.PRECIOUS: .venvs/%/ready
+
+demo: .venvs/run/ready
+	.venvs/run/bin/python -m arraysample $(ARGS)
+
+test: .venvs/dev/ready
+	.venvs/dev/bin/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+
+lint: .venvs/dev/ready
+	.venvs/dev/bin/ruff check $(SOURCES)
+	.venvs/dev/bin/ruff format --check $(SOURCES)
+	.venvs/dev/bin/mypy
+
+test-oldest: .venvs/oldest/ready
+	.venvs/oldest/bin/python -m pytest -n $(JOBS) --dist loadfile --core $(CORE_TESTS)
+
+test-install: .venvs/dev/ready
+	tools/check_install.sh $(CURDIR)/.venvs/dev/bin/python
+
+bench: .venvs/bench/ready
+	.venvs/bench/bin/python -m benchmarks $(ARGS)
+
+bench-ray: .venvs/dev/ready
+	.venvs/dev/bin/python -m benchmarks.sharded
+
+ptx: .venvs/ptx/ready
+	.venvs/ptx/bin/python -m tools.build_ptx
+
+ptx-check: .venvs/ptx/ready
+	.venvs/ptx/bin/python -m tools.build_ptx --check
+
+reference: .venvs/dev/ready
+	.venvs/dev/bin/python -m tools.reference
+
+clean:
+	rm -rf .venvs build dist *.egg-info
+
+.venvs/%/ready: requirements/%.txt requirements/run.txt
+	$(PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/python -m pip install --quiet --no-compile -r $<
+	touch $@
