@@ -1,0 +1,79 @@
+"""Write docs/reference.md from the docstrings of the public names."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
+MODULES = ("arraysample", "arraysample.integrations.torch", "arraysample.integrations.ray")
+
+_INTRODUCTION = """\
+# API reference
+
+Made from the docstrings by `make reference`. The examples assume `import numpy as np` and
+`from arraysample import *`. For `arraysample.compat` see [compat.md](compat.md).
+"""
+
+
+def signature(function: Any) -> str:
+    """Return the parameters as a caller sees them, without annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [
+        parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"
+    ]
+    return str(inspect.Signature(bare))
+
+
+def public_members(cls: type) -> Iterator[tuple[str, Any]]:
+    """Yield the methods and properties that this package defines for a class, indexing included."""
+    for name, member in inspect.getmembers(cls):
+        owner = next((base for base in cls.__mro__ if name in vars(base)), object)
+        public = not name.startswith("_") or name in ("__getitem__", "__setitem__")
+        # Fields are described by their class.
+        if (
+            public
+            and owner.__module__.startswith("arraysample")
+            and (callable(member) or hasattr(member, "fget"))
+        ):
+            yield name, member
+
+
+def _text(obj: Any) -> str:
+    """Return a docstring as Markdown, with its examples fenced."""
+    doc = inspect.getdoc(obj)
+    if not doc:
+        raise ValueError(f"{obj} has no docstring.")
+    return re.sub(r"^>>> .*(?:\n.+)*", r"```pycon\n\g<0>\n```", doc, flags=re.MULTILINE)
+
+
+def render() -> str:
+    blocks = []
+    described: dict[Any, str] = {}
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            obj = getattr(module, name)
+            prefix = "" if module.__name__ == MODULES[0] else f"{module.__name__}."
+            blocks += [f"## {name}", f"`{prefix}{name}{signature(obj)}`", _text(obj)]
+            shared: dict[str, list[str]] = {}
+            for member_name, member in public_members(obj) if isinstance(obj, type) else ():
+                first = described.setdefault(member, name)
+                if first != name:
+                    shared.setdefault(first, []).append(f"`{member_name}`")
+                    continue
+                blocks += [
+                    f"### `{name}.{member_name}{signature(member) if callable(member) else ''}`",
+                    _text(member),
+                ]
+            blocks += [
+                f"As in [{other}](#{other.lower()}): {', '.join(names)}." for other, names in shared.items()
+            ]
+    return _INTRODUCTION + "\n" + "\n\n".join(blocks) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
