@@ -70,8 +70,10 @@ def save(obj: Any, path: PathLike) -> None:
     """Write a tree, sampler or buffer to one .npz file at exactly `path`, without pickle.
 
     The old file is replaced atomically, and stays whole if the process dies or the disk fills. Other
-    threads' calls on `obj` wait until it is written.
+    threads' calls on `obj` wait until it is written. For a `ShardedReplayBuffer`, `path` is a folder.
     """
+    if hasattr(obj, "_save_folder"):
+        return obj._save_folder(path)
     if not isinstance(obj, Stateful):
         raise TypeError(
             f"obj is a {type(obj).__name__}; call save(obj, path) with a tree, sampler or buffer."
@@ -123,9 +125,10 @@ def _saved_framework(name: Any, path: PathLike) -> Framework:
 
 @contextmanager
 def _damage_as_value_error(path: PathLike, *also: type[Exception]) -> Iterator[None]:
+    damage: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, EOFError, *also)
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, *also) as error:
+    except damage as error:
         raise ValueError(f"{path} is damaged: {error}") from error
 
 
@@ -139,6 +142,10 @@ def load(path: PathLike, *, device: Device = None, framework: Framework = None) 
     >>> load("tree.npz").total
     3.0
     """
+    if os.path.isdir(path):
+        from .integrations._ray_folder import load_folder
+
+        return load_folder(path, device, framework)
     foreign = f"{path} is a foreign file: arraysample.save did not write it."
     with open(path, "rb") as file:
         if not b"PK".startswith(file.read(2)):
@@ -146,7 +153,7 @@ def load(path: PathLike, *, device: Device = None, framework: Framework = None) 
         # A changed byte in a zip's directory can surface as nearly anything.
         with _damage_as_value_error(path, Exception):
             archive = zipfile.ZipFile(file)
-            header = {}
+            header: dict[str, Any] = {}
             if f"{_HEADER}.npy" in archive.namelist():
                 text = np.load(io.BytesIO(archive.read(f"{_HEADER}.npy"))).tobytes()
                 header = json.loads(text) if text.startswith(b'{"library": "arraysample"') else {}

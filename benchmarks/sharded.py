@@ -1,0 +1,68 @@
+"""`ShardedReplayBuffer` against a round of empty Ray calls, on a local instance."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from benchmarks.timing import duration, print_header, race
+from examples.local_ray import local_ray
+
+SHARDS = 4
+CAPACITY = 1_000_000
+BATCH = 512
+CHUNK = 64
+STEPS = 200
+MOST_ROUNDS = 4  # The target for `sample`, in rounds of empty calls.
+
+
+class Idle:
+    def nothing(self) -> None:
+        pass
+
+
+def transitions(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    shapes = {"obs": (17,), "action": (6,), "reward": (), "next_obs": (17,), "done": ()}
+    return {name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()}
+
+
+def main() -> None:
+    with local_ray() as ray:
+        from arraysample.integrations._ray_actors import ACTOR_OPTIONS
+        from arraysample.integrations.ray import ShardedReplayBuffer
+
+        rng = np.random.default_rng(0)
+        buffer = ShardedReplayBuffer(CAPACITY, SHARDS, normalize="buffer", seed=0)
+        for _ in range(20):
+            buffer.extend(transitions(CAPACITY // 20, rng), rng.random(CAPACITY // 20))
+        # The shards' own options, which make a call cheaper than Ray's defaults do.
+        idle = [ray.remote(**ACTOR_OPTIONS)(Idle).remote() for _ in range(SHARDS)]
+        batch, errors, chunk = buffer.sample(BATCH), rng.random(BATCH), transitions(CHUNK, rng)
+        empty, sample = f"One round of empty calls to {SHARDS} actors", f"`sample({BATCH})`"
+        times = race(
+            {
+                empty: lambda: ray.get([actor.nothing.remote() for actor in idle]),
+                sample: lambda: buffer.sample(BATCH),
+                f"`update` of {BATCH}": lambda: buffer.update(batch, errors),
+                f"`extend` of {CHUNK}": lambda: buffer.extend(chunk, errors[:CHUNK]),
+            },
+            rounds=41,
+            turn=0.05,
+        )
+        start = time.process_time()
+        for _ in range(STEPS):
+            buffer.update(buffer.sample(BATCH), errors)
+        busy = (time.process_time() - start) / STEPS
+    print_header(f"Sharded replay, Ray {ray.__version__}", ("Work", "Time", "In empty rounds", "Target"))
+    for work, seconds in times.items():
+        ratio = seconds / times[empty]
+        goal = f"at most {MOST_ROUNDS}" + ("" if ratio <= MOST_ROUNDS else " (missed)")
+        print(
+            f"| {work} | {duration(seconds)} | {ratio:.2f} | {goal if work == sample else ''} |", flush=True
+        )
+    print(f"\nThe caller's CPU time: {duration(busy)} a step, {duration(busy / (3 * SHARDS))} a remote call.")
+
+
+if __name__ == "__main__":
+    main()
