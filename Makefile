@@ -3,7 +3,7 @@ PYTHON ?= python3
 JOBS ?= 2
 SOURCES = arraysample kernels tests benchmarks examples tools
 CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,kernels trees draws prioritized replay trajectory \
-	interop state checkpoint streams memory))
+	interop state checkpoint streams memory collate collate_inverse packer sequences))
 
 .PHONY: demo test lint test-oldest test-install bench bench-ray ptx ptx-check reference clean
 .PRECIOUS: .venvs/%/ready

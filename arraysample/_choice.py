@@ -48,7 +48,8 @@ def choice(
     if leaves.ndim not in (1, 2):
         raise ValueError(f"weights has shape {leaves.shape}; pass [n] or [rows, n].")
     if leaves.ndim == 1 and replace and count >= _ALIAS_FROM * leaves.size > 0:
-        return AliasSampler(leaves, device=device, framework=backend.framework, seed=seed).sample(shape)
+        sampler = AliasSampler(backend.get(leaves), device=device, framework=backend.framework, seed=seed)
+        return sampler.sample(shape)
 
     tree = _tree_of(backend, leaves)
     with backend.lock:

@@ -50,6 +50,8 @@ def adopt(array: Any, like: Any) -> Any:
     if framework == "cupy":
         return place(to_numpy(array), like)
     result = hand_over(to_numpy(array), framework)
+    if framework == "jax":  # The hand-off commits it to the CPU.
+        return place(to_numpy(result), like)
     return result.to(like.device) if framework == "torch" else result
 
 

@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 from arraysample import Padded, collate, collate_timesteps, decollate
 from tests.batching_support import JAX, TORCH, Pair
-from tests.helpers import host
+from tests.helpers import host, run_python
 
 
 @pytest.mark.parametrize("make", [list, tuple, np.array, TORCH, JAX])
@@ -85,3 +85,14 @@ def test_device_places_every_array(device):
     expected = [[[1, 1], [2, 2]], [[1, 0], [2, 2]], [[True, False], [True, True]], [[1], [2]]]
     assert [host(array).tolist() for array in arrays] == expected
     assert (host(batch["x"]).dtype, batch["s"]) == (np.float16, ["a", "a"])
+
+
+@pytest.mark.needs("jax")
+def test_host_values_join_a_jax_array_on_its_device():
+    script = """
+import jax, numpy as np, arraysample
+batch = arraysample.collate([jax.device_put(np.ones(1, np.float32), jax.devices()[1]), np.zeros(1)])
+print(batch.tolist(), batch.device.id)
+"""
+    two_devices = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    assert run_python("-c", script, **two_devices).strip() == "[[1.0], [0.0]] 1"

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from arraysample import PrioritizedSampler, ReplayBuffer, SumTree, _cuda_driver
+from arraysample import PrioritizedSampler, ReplayBuffer, SumTree, _cuda_driver, choice
 from tests.cuda_support import on_gpu
 from tests.emulator import KernelError, emulated_gpu
 from tests.helpers import run_python
@@ -229,3 +229,8 @@ def test_borrowed_indices_outlive_the_write_that_follows_a_broadcast(gpu, monkey
     del indices
     assert_lives_until_the_gpu_is_done(gpu, reference)
     assert tree.total == 4
+
+
+def test_choice_reads_its_weights_on_torchs_stream(cupy, torch):
+    with torch.cuda.stream(cupy.cuda.Stream()):
+        assert torch.to_list(choice([0, 1.0], 4, device="cuda", framework="torch")) == [1] * 4

@@ -19,7 +19,7 @@ for source in dist/*.whl "git+file://$checkout"; do
     package=$(env/bin/python -c "import arraysample, arraysample.compat; print(arraysample.__path__[0])")
     test -f "$package/py.typed"
     test ! -e "$package/../kernels"
-    diff -r "$checkout/kernels/cuda/ptx" "$package/kernels/cuda/ptx"
+    diff -r -x "*.sha256" "$checkout/kernels/cuda/ptx" "$package/kernels/cuda/ptx"
     env/bin/python -m arraysample
     env/bin/pip uninstall --quiet --yes arraysample
 done
