@@ -8,7 +8,7 @@ from ..shared import shared
 from ..shared.layout import FAN, SUM
 from ..shared.philox import HALF, LOW
 from ..shared.tree import Pointer, group_value
-from .intrinsics import pointer, release_gil, restore_gil, shifted
+from .intrinsics import begin_work, end_work, pointer, shifted
 from .jit import kernel
 
 Array = np.ndarray
@@ -77,7 +77,7 @@ def _build_row(weights: Pointer, size: int, total: float, table: Pointer, order:
 
 @kernel
 def _build(weights: Array, offsets: Array, table: Array, order: Array) -> float:
-    gil = release_gil(len(weights))
+    caller = begin_work(len(weights))
     grand_total = 0.0
     for row in range(len(offsets) - 1):
         start, size = offsets[row], offsets[row + 1] - offsets[row]
@@ -85,7 +85,7 @@ def _build(weights: Array, offsets: Array, table: Array, order: Array) -> float:
         total = _total(own, size)
         _build_row(own, size, total, shifted(pointer(table), start), pointer(order))
         grand_total += total
-    restore_gil(gil)
+    end_work(caller)
     return grand_total
 
 

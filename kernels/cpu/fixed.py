@@ -9,7 +9,7 @@ from ..shared.layout import BAD_INDEX, CAPACITY, FAN, NO_MASS, OK, TOO_FEW
 from ..shared.remainder import LINKS, draw_excluding, draw_from_range, scratch_groups
 from ..shared.tree import bad_index
 from . import pool
-from .intrinsics import pointer, prefetch, release_gil, restore_gil, scratch, shifted
+from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
 from .jit import kernel
 from .walk import CHUNK, any_bad_index
 
@@ -19,7 +19,7 @@ Array = np.ndarray
 @kernel
 def _sample_alias(table: Array, key: int, counter: int, out: Array) -> int:
     entries = pointer(table)
-    gil = release_gil(len(out) // 4)
+    caller = begin_work(len(out) // 4)
     slots, coins = scratch(CHUNK, np.int64), scratch(CHUNK, np.uint64)
     words = scratch(CHUNK, np.uint64)
     for start in range(0, len(out), CHUNK):
@@ -32,7 +32,7 @@ def _sample_alias(table: Array, key: int, counter: int, out: Array) -> int:
             words[j] = entries[slots[j]]
         for j in range(size):
             result[j] = resolve(words[j], slots[j], coins[j])
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -50,7 +50,7 @@ def sample_rows(
     entries, bounds, chosen = pointer(table), pointer(offsets), pointer(rows)
     if any_bad_index(chosen, len(rows), len(offsets) - 1):
         return BAD_INDEX
-    gil = release_gil(len(out))
+    caller = begin_work(len(out))
     starts, sizes = scratch(CHUNK, np.int64), scratch(CHUNK, np.int64)
     slots, coins = scratch(CHUNK, np.int64), scratch(CHUNK, np.uint64)
     row = column = 0
@@ -74,7 +74,7 @@ def sample_rows(
                 if sizes[j]
                 else -1
             )
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -100,7 +100,7 @@ def _sample_ranges(
 ) -> int:
     if any_bad_index(pointer(rows), len(rows), len(offsets) - 1):
         return BAD_INDEX
-    gil = release_gil(len(out) * 8)
+    caller = begin_work(len(out) * 8)
     tree, words, result = pointer(nodes), pointer(meta), pointer(out)
     fault = OK
     for j in range(len(rows)):
@@ -123,7 +123,7 @@ def _sample_ranges(
         for k in range(first, first + width if one_shot else first):
             fault = TOO_FEW if result[k] < 0 else fault
             result[k] -= start
-    restore_gil(gil)
+    end_work(caller)
     return fault
 
 
@@ -167,7 +167,7 @@ def _sample_excluding(
     for j in range(len(excluded)):
         if bad_index(excluded[j] + 1, meta[CAPACITY] + 1):
             return BAD_INDEX
-    gil = release_gil(len(out))
+    caller = begin_work(len(out))
     entries, tree, words, lists = pointer(table), pointer(nodes), pointer(meta), pointer(excluded)
     fault = OK
     for row in range(len(out) // width):
@@ -187,7 +187,7 @@ def _sample_excluding(
         ):
             fault = NO_MASS
             break
-    restore_gil(gil)
+    end_work(caller)
     return fault
 
 

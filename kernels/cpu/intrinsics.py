@@ -1,7 +1,8 @@
-"""The few machine-level operations that Numba has no spelling for. All are portable LLVM."""
+"""The few machine-level operations that Numba has no spelling for."""
 
 from __future__ import annotations
 
+import platform
 from typing import Any
 
 from llvmlite import ir
@@ -14,6 +15,10 @@ from ..shared.layout import FAN
 # Work, in draws, from which a kernel lets other threads run. Winning the GIL back from a busy thread
 # takes milliseconds, so short calls keep it.
 BULK = 32_768
+
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FLUSH = 0x8040  # The bits of its control register that take denormal inputs and results for zero.
+_CALLER = types.Tuple((types.voidptr, types.int32))  # The thread state, if released, and that register.
 
 _BYTES = ir.IntType(8).as_pointer()
 _I32 = ir.IntType(32)
@@ -97,24 +102,46 @@ def copy_bytes(_typing: Any, target: Any, source: Any, _count: Any) -> Any:
     return types.void(target, source, types.int64), generate
 
 
-@intrinsic
-def release_gil(_typing: Any, _work: Any) -> Any:
-    """Let go of the GIL if `work` is bulk. Every path from here must pass the result to `restore_gil`."""
+def _set_float_mode(builder: Any, caller: Any, mode: Any) -> None:
+    """Load `mode` into x86's control register, if the `caller`'s mode flushes denormals."""
+    with builder.if_then(
+        builder.icmp_unsigned("!=", builder.and_(caller, _I32(_FLUSH)), _I32(0)), likely=False
+    ):
+        word = cgutils.alloca_once_value(builder, mode)
+        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [builder.bitcast(word, _BYTES)])
 
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        state = cgutils.alloca_once_value(builder, _BYTES(None))
+
+@intrinsic
+def begin_work(_typing: Any, _work: Any) -> Any:
+    """Let go of the GIL if `work` is bulk, and stop flushing denormals to zero, as JAX's threads do.
+
+    Every path from here must pass the result to `end_work`.
+    """
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        state, word = (
+            cgutils.alloca_once_value(builder, _BYTES(None)),
+            cgutils.alloca_once_value(builder, _I32(0)),
+        )
         with builder.if_then(builder.icmp_signed(">=", arguments[0], _I64(BULK)), likely=False):
             builder.store(_call(builder, "PyEval_SaveThread", _BYTES, []), state)
-        return builder.load(state)
+        if _X86:
+            _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [builder.bitcast(word, _BYTES)])
+            mode = builder.load(word)
+            _set_float_mode(builder, mode, builder.and_(mode, _I32(~_FLUSH)))
+        return context.make_tuple(builder, _CALLER, [builder.load(state), builder.load(word)])
 
-    return types.voidptr(types.int64), generate
+    return _CALLER(types.int64), generate
 
 
 @intrinsic
-def restore_gil(_typing: Any, _state: Any) -> Any:
+def end_work(_typing: Any, _caller: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        with builder.if_then(cgutils.is_not_null(builder, arguments[0]), likely=False):
-            _call(builder, "PyEval_RestoreThread", ir.VoidType(), [arguments[0]])
+        state, mode = cgutils.unpack_tuple(builder, arguments[0])
+        if _X86:
+            _set_float_mode(builder, mode, mode)
+        with builder.if_then(cgutils.is_not_null(builder, state), likely=False):
+            _call(builder, "PyEval_RestoreThread", ir.VoidType(), [state])
         return context.get_dummy_value()
 
-    return types.void(types.voidptr), generate
+    return types.void(_CALLER), generate

@@ -21,7 +21,7 @@ from ..shared.layout import (
 from ..shared.power import bits_of, float_of, power
 from ..shared.priority import accepts_update, mass_of, next_serial
 from ..shared.tree import Pointer, root
-from .intrinsics import pointer, prefetch, release_gil, restore_gil, scratch, shifted
+from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
 from .jit import kernel, routine
 from .walk import CHUNK, any_bad_index, any_bad_value, draw_all, refresh_all, store_leaf
 
@@ -87,7 +87,7 @@ def add_slots(
         return BAD_INDEX
     if any_bad_value(values, len(priorities), 0.0, high):
         return BAD_VALUE
-    gil = release_gil(count)
+    caller = begin_work(count)
     words[SERIAL] = next_serial(words[SERIAL])
     given = len(priorities) > 0
     for start in range(0, count, CHUNK):
@@ -104,7 +104,7 @@ def add_slots(
             eps,
         )
     refresh_all(tree, words, slots, count)
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -113,11 +113,11 @@ def remove_slots(nodes: Array, meta: Array, stamps: Array, indices: Array) -> in
     tree, words, slots = pointer(nodes), pointer(meta), pointer(indices)
     if any_bad_index(slots, len(indices), words[CAPACITY]):
         return BAD_INDEX
-    gil = release_gil(len(indices))
+    caller = begin_work(len(indices))
     for j in range(len(indices)):
         set_slot(tree, words, pointer(stamps), slots[j], 0.0, np.int64(0))
     refresh_all(tree, words, slots, len(indices))
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -141,7 +141,7 @@ def update_slots(
         return BAD_INDEX
     if any_bad_value(values, count, 0.0, high):
         return BAD_VALUE
-    gil = release_gil(count)
+    caller = begin_work(count)
     masses = scratch(CHUNK, np.float64)
     nonzero, top = 0, words[TOP]
     for start in range(0, count, CHUNK):
@@ -158,7 +158,7 @@ def update_slots(
     words[NONZERO] += nonzero
     words[TOP] = top
     refresh_all(tree, words, slots, count)
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -184,7 +184,7 @@ def draw_slots(
     count = len(indices)
     if count and tree[root(words)] == 0.0:
         return NO_MASS
-    gil = release_gil(count)
+    caller = begin_work(count)
     zero = np.int64(0)
     draw_all(tree, words, key, counter, zero, zero, strata, slots, count)
     least = math.inf
@@ -203,5 +203,5 @@ def draw_slots(
             result[start + j] = power(least / masses[j], beta)
         for j in range(start, start + size):
             seen[j] = current[slots[j]]
-    restore_gil(gil)
+    end_work(caller)
     return OK

@@ -11,7 +11,7 @@ from ..shared.trajectory import AHEAD as ROWS_AHEAD
 from ..shared.trajectory import BACK as ROWS_BACK
 from ..shared.trajectory import ENVS, most_changes, record_step, steps_of, window_slot
 from ..shared.tree import Pointer
-from .intrinsics import copy_bytes, pointer, prefetch, release_gil, restore_gil, scratch, shifted
+from .intrinsics import begin_work, copy_bytes, end_work, pointer, prefetch, scratch, shifted
 from .jit import kernel
 from .priority import enter_all, new_item_mass, set_slot
 from .walk import CHUNK, any_bad_index, any_bad_value, refresh_all
@@ -47,7 +47,7 @@ def append_items(
     count = len(new_rows) // width
     if any_bad_value(values, len(priorities), 0.0, high):
         return BAD_VALUE
-    gil = release_gil(count + len(new_rows) // _BYTES_A_DRAW)
+    caller = begin_work(count + len(new_rows) // _BYTES_A_DRAW)
     words[SERIAL] = next_serial(words[SERIAL])
     slots = scratch(CHUNK, np.int64)
     start = 0
@@ -65,7 +65,7 @@ def append_items(
         refresh_all(tree, words, slots, size)
         _advance(words, size)
         start += size
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -84,7 +84,7 @@ def _append_steps(
     scratch_changes: Array,
 ) -> None:
     tree, words, changes = pointer(nodes), pointer(meta), pointer(scratch_changes)
-    gil = release_gil(len(new_rows) // _BYTES_A_DRAW)
+    caller = begin_work(len(new_rows) // _BYTES_A_DRAW)
     cursor = words[CURSOR]
     copy_bytes(shifted(pointer(rows), cursor * rows.shape[1]), pointer(new_rows), len(new_rows))
     count = np.int64(0)
@@ -100,7 +100,7 @@ def _append_steps(
         set_slot(tree, words, pointer(stamps), changes[j], mass * drawable, words[SERIAL] * drawable)
     refresh_all(tree, words, changes, count)
     _advance(words, rules[ENVS])
-    restore_gil(gil)
+    end_work(caller)
 
 
 def append_steps(
@@ -133,7 +133,7 @@ def find_windows(
     uint8 `masks` (-1: it has none).
     """
     count = len(indices)
-    gil = release_gil(len(slots) // 4)
+    caller = begin_work(len(slots) // 4)
     for j in range(count):
         steps[j] = steps_of(pointer(rules), pointer(marks), indices[j])
     for line in range(len(lines)):
@@ -144,7 +144,7 @@ def find_windows(
             )
             if mask_at >= 0:
                 masks[mask_at + j] = real
-    restore_gil(gil)
+    end_work(caller)
 
 
 @kernel
@@ -194,7 +194,7 @@ def gather(rows: Array, slots: Array, plan: Array, out: Array) -> None:
     `len(out)`.
     """
     store, width = pointer(rows), rows.shape[1]
-    gil = release_gil(len(out) // _BYTES_A_DRAW)
+    caller = begin_work(len(out) // _BYTES_A_DRAW)
     column = 0
     while column < len(plan):
         # Neighbouring columns that read the same slots go together, so each row is fetched once.
@@ -222,4 +222,4 @@ def gather(rows: Array, slots: Array, plan: Array, out: Array) -> None:
                     size,
                 )
         column = end
-    restore_gil(gil)
+    end_work(caller)

@@ -20,7 +20,7 @@ from ..shared.layout import (
 )
 from ..shared.tree import ROUND, bad_range, bad_value, identity, keep_first, reduce_range, root, round_size
 from . import pool
-from .intrinsics import pointer, prefetch, release_gil, restore_gil, scratch, shifted
+from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
 from .jit import kernel
 from .walk import AHEAD, CHUNK, any_bad_index, any_bad_value, descend_all, draw_all, refresh_all, store_leaf
 
@@ -31,7 +31,7 @@ Array = np.ndarray
 def fill(nodes: Array, meta: Array, values: Array, low: float, high: float) -> int:
     """Make a tree in uninitialised `nodes`. Its first leaves are `values`, and the rest are unset."""
     tree, words, source = pointer(nodes), pointer(meta), pointer(values)
-    gil = release_gil(meta[CAPACITY] // 8)
+    caller = begin_work(meta[CAPACITY] // 8)
     bad = False
     nonzero = 0
     for j in range(len(values)):
@@ -50,7 +50,7 @@ def fill(nodes: Array, meta: Array, values: Array, low: float, high: float) -> i
                 tree[first + k] = unset
     words[NONZERO] = nonzero
     refresh_all(tree, words, words, words[CAPACITY])  # So large a count reads no index.
-    restore_gil(gil)
+    end_work(caller)
     return BAD_VALUE if bad else OK
 
 
@@ -63,14 +63,14 @@ def write(nodes: Array, meta: Array, indices: Array, values: Array, low: float, 
         return BAD_INDEX
     if any_bad_value(source, count, low, high):
         return BAD_VALUE
-    gil = release_gil(count)
+    caller = begin_work(count)
     nonzero = 0
     for j in range(count):
         prefetch(tree, leaves[min(j + AHEAD, count - 1)])
         nonzero += store_leaf(tree, leaves[j], source[j])
     words[NONZERO] += nonzero
     refresh_all(tree, words, leaves, count)
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -80,11 +80,11 @@ def read(values: Array, size: int, total_at: int, indices: Array, out: Array) ->
     source, leaves, result = pointer(values), pointer(indices), pointer(out)
     if any_bad_index(leaves, len(indices), size):
         return BAD_INDEX
-    gil = release_gil(len(indices))
+    caller = begin_work(len(indices))
     total = source[total_at] if total_at >= 0 and source[total_at] > 0.0 else 1.0
     for j in range(len(indices)):
         result[j] = source[leaves[j]] / total
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -94,10 +94,10 @@ def reduce(nodes: Array, meta: Array, starts: Array, stops: Array, out: Array) -
     for j in range(len(out)):
         if bad_range(starts[j], stops[j], meta[CAPACITY]):
             return BAD_RANGE
-    gil = release_gil(len(out))
+    caller = begin_work(len(out))
     for j in range(len(out)):
         out[j] = reduce_range(pointer(nodes), pointer(meta), starts[j], stops[j])
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -111,14 +111,14 @@ def search(nodes: Array, meta: Array, targets: Array, out: Array) -> int:
         return NO_MASS
     if any_bad_value(source, count, 0.0, total):
         return BAD_VALUE
-    gil = release_gil(count)
+    caller = begin_work(count)
     chunk = scratch(CHUNK, np.float64)
     for start in range(0, count, CHUNK):
         size = min(CHUNK, count - start)
         for j in range(size):
             chunk[j] = source[start + j]
         descend_all(tree, words, chunk, shifted(pointer(out), start), size)
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -126,11 +126,11 @@ def search(nodes: Array, meta: Array, targets: Array, out: Array) -> int:
 def _sample(nodes: Array, meta: Array, key: int, counter: int, position: int, strata: int, out: Array) -> int:
     if len(out) and nodes[root(pointer(meta))] == 0.0:
         return NO_MASS
-    gil = release_gil(len(out))
+    caller = begin_work(len(out))
     draw_all(
         pointer(nodes), pointer(meta), key, counter, np.int64(0), position, strata, pointer(out), len(out)
     )
-    restore_gil(gil)
+    end_work(caller)
     return OK
 
 
@@ -147,7 +147,8 @@ def _sample_distinct(nodes: Array, meta: Array, key: int, counter: int, weights:
     width = len(weights)
     if width > words[NONZERO]:
         return TOO_FEW
-    gil = release_gil(len(out) * 4)
+    caller = begin_work(len(out) * 4)
+    fault = OK
     drawn = scratch(ROUND, np.int64)
     zero = np.int64(0)  # A literal would compile `draw_all` once more.
     for first in range(0, len(out), width):
@@ -161,12 +162,14 @@ def _sample_distinct(nodes: Array, meta: Array, key: int, counter: int, weights:
             if size:
                 refresh_all(tree, words, shifted(row, before), done - before)
             attempt += 1
-        for j in range(width):
+        for j in range(done):
             tree[row[j]] = saved[j]
         if attempt > 1:
-            refresh_all(tree, words, row, width)
-    restore_gil(gil)
-    return OK
+            refresh_all(tree, words, row, done)
+        if done < width:  # Only where a processor takes the last weights, denormals, for zero.
+            fault = TOO_FEW
+    end_work(caller)
+    return fault
 
 
 def sample_distinct(nodes: Array, meta: Array, key: int, counter: int, width: int, out: Array) -> int:
