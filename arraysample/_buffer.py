@@ -54,8 +54,12 @@ class Buffer(Prioritized):
         if state["fields"] is not None:
             self._storage = Storage.from_state(self._backend, capacity, state, filled, self._ITEM)
 
-    def _new_storage(self, item: Any, batched: bool) -> Storage:
-        return Storage.for_item(self._backend, self._nodes.capacity, item, batched, self._dtypes, self._ITEM)
+    def _item_types(self) -> list[type]:
+        return [] if self._storage is None else self._storage.structure.types()
+
+    def _new_storage(self, item: Any, batched: bool, count: int | None) -> Storage:
+        capacity = self._nodes.capacity
+        return Storage.for_item(self._backend, capacity, item, batched, self._dtypes, self._ITEM, count)
 
     def _append(self, storage: Storage, new_rows: Raw, extra: Any) -> None:
         """Write packed rows, or raise and change nothing. The caller holds the lock."""
@@ -65,25 +69,33 @@ class Buffer(Prioritized):
         """Check and append one item, or a batch of `count` (None: of any length)."""
         backend = self._backend
         while True:
-            known = self._storage
-            storage = known or self._new_storage(item, batched)
+            nodes, known = self._nodes, self._storage
+            storage = known or self._new_storage(item, batched, count)
             leaves = storage.structure.leaves(item, self._ITEM)
             row = None if batched else storage.pack_quickly(leaves)
             if row is None:
                 leaves, length = storage.conform(leaves, batched, count)
             with backend.lock:
-                if self._storage is not known:
+                if self._storage is not known or self._nodes is not nodes:
                     continue  # Another thread added the first item, or loaded a state.
                 rows = (
                     backend.pack(storage.fields, leaves, length, storage.width)
                     if row is None
                     else backend.put(row)
                 )
-                self._append(storage, rows, extra)
                 if known is None and rows.size:
-                    backend.check()  # A refused first item must not fix the fields.
-                    self._storage = storage
-                return
+                    return self._append_first(storage, rows, extra)
+                return self._append(storage, rows, extra)
+
+    def _append_first(self, storage: Storage, rows: Raw, extra: Any) -> None:
+        """The storage is in place before any slot is drawable, even if a signal comes between the two."""
+        try:
+            self._storage = storage
+            self._append(storage, rows, extra)
+            self._backend.check()
+        finally:
+            if not len(self):  # A refused first item must not fix the fields.
+                self._storage, self._plans = None, {}
 
     def _plan(self, make: Callable[[Storage, tuple[int, ...]], Any], shape: tuple[int, ...]) -> Any:
         """Return `make(storage, shape)`, cached. The caller holds the lock."""
@@ -115,6 +127,8 @@ class Buffer(Prioritized):
     def __getitem__(self, indices: ArrayLike) -> Any:
         """Return the items in these slots, as they were added: integers of any shape, or a slice."""
         backend = self._backend
+        if type(indices) is tuple:
+            raise TypeError(f"indices is the tuple {indices}; a buffer has one axis. Pass a list of slots.")
         if type(indices) is slice:
             indices = range(len(self))[indices]
         indices = backend.indices(indices, "indices", 0 if self._storage is None else self._nodes.capacity)

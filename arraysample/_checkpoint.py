@@ -76,7 +76,8 @@ def save(obj: Any, path: PathLike) -> None:
         return obj._save_folder(path)
     if not isinstance(obj, Stateful):
         raise TypeError(
-            f"obj is a {type(obj).__name__}; call save(obj, path) with a tree, sampler or buffer."
+            f"obj is a {type(obj).__name__}; call save(obj, path) with a class of the top-level package."
+            " For a WeightedSampler, keep its state_dict()."
         )
     backend = obj._backend
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, backend.lock:

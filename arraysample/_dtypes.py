@@ -29,6 +29,8 @@ def as_dtype(spelling: Any) -> np.dtype:
         except ImportError:
             raise TypeError(f"NumPy has no {spelling}. Install ml_dtypes, or cast to float32.") from None
     dtype = np.dtype(getattr(spelling, "as_numpy_dtype", spelling))
+    if dtype.kind in "iu":  # NumPy has two types of each name for 64 bits, and torch knows one.
+        return np.dtype(dtype.name)
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 

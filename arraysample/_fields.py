@@ -65,20 +65,26 @@ def survival_error(label: str, value: Any, field: Field) -> ValueError:
 
 def _changed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Return where a cast would do more to `values` than round them to a float."""
-    if values.dtype == object:  # Integers beyond 64 bits.
+    if values.dtype == object:  # Integers that no dtype holds exactly.
         if not all(isinstance(value, (int, float)) and abs(value) < 1e308 for value in values.flat):
             return np.ones(values.shape, bool)
+        if dtype.kind in "iu":
+            return (values % 1 != 0) | (values < np.iinfo(dtype).min) | (values > np.iinfo(dtype).max)
         values = values.astype(np.float64)
     if not (is_numeric(dtype) and is_numeric(values.dtype)):
         if dtype.kind != values.dtype.kind:
             return np.ones(values.shape, bool)
-        return (values.astype(dtype) != values) & (values == values)  # NaT equals nothing.
+        return (values.astype(dtype).astype(values.dtype) != values) & (
+            values == values
+        )  # NaT equals nothing.
     if values.dtype.kind == "c" and dtype.kind != "c":
         return (values.imag != 0) | _changed(values.real, dtype)
     if is_extension(values.dtype):
         values = values.astype(np.float32)
     cast = values.astype(dtype)
-    return np.isfinite(values) & ~np.isfinite(cast) if is_inexact(dtype) else cast != values
+    if not is_inexact(dtype):
+        return cast != values
+    return (np.isinf(values) != np.isinf(cast)) | (np.isnan(values) != np.isnan(cast))
 
 
 def pack_on_host(fields: Sequence[Field], leaves: Sequence[np.ndarray], count: int, width: int) -> np.ndarray:

@@ -24,6 +24,11 @@ def aligned_empty(
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 
 
+def check_unmasked(value: Any, name: str) -> None:
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise TypeError(f"{name} has masked entries, which would be read as data. Use its filled() method.")
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """Return any array's values on the host. The result may alias `value`, and may be read-only."""
     source = framework_of(value)
@@ -37,7 +42,7 @@ def to_numpy(value: Any) -> np.ndarray:
         import cupy
 
         return cupy.from_dlpack(value).get()
-    array = np.asarray(value)
+    array = np.asarray(value.numpy() if source == "tensorflow" and not value.shape.rank else value)
     if source in ("jax", "tensorflow"):  # Their arrays are immutable.
         array = array.view()
         array.flags.writeable = False
@@ -118,9 +123,12 @@ def share(array: np.ndarray, framework: Framework) -> Array:
         if extension:
             return module.device_put(array, module.devices("cpu")[0], may_alias=True)
         return module.dlpack.from_dlpack(array)
-    bits = array.view(same_size_integer(array.dtype)) if extension else array
+    # By name, since torch knows only one of NumPy's two spellings of a 64-bit integer.
+    bits = array.view(same_size_integer(array.dtype) if extension else array.dtype.name)
     if framework == "torch":
         tensor = module.from_numpy(bits)
         return tensor.view(getattr(module, array.dtype.name)) if extension else tensor
+    if extension and array.dtype.name != "bfloat16":
+        raise TypeError(f"TensorFlow cannot take {array.dtype.name} through DLPack. Cast it to float32.")
     tensor = module.experimental.dlpack.from_dlpack(bits.__dlpack__())
     return module.bitcast(tensor, array.dtype) if extension else tensor

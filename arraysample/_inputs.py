@@ -11,10 +11,12 @@ import numpy as np
 from ._arguments import MAX_ITEMS
 from ._dtypes import is_numeric
 from ._frameworks import ArrayLike, framework_of
-from ._host import to_numpy
+from ._host import check_unmasked, to_numpy
 from ._nested import check_depth
 
 LARGEST = sys.float_info.max
+
+_NUMBERS = {bool, int, float, complex, *np.sctypeDict.values()}
 
 
 class Bounds(NamedTuple):
@@ -32,18 +34,30 @@ def weight_bounds(name: str, capacity: int) -> Bounds:
 
 def host_array(value: ArrayLike, name: str, depth: int = 0) -> np.ndarray:
     """Return an array, a number, or nested lists of either, as NumPy. It may alias `value`."""
-    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
-        raise TypeError(f"{name} has masked entries, which would be read as data. Pass {name}.filled(...).")
-    if isinstance(value, (list, tuple)):
-        check_depth(depth + 1, name)
-        try:
-            try:
-                return np.asarray(value)
-            except (RuntimeError, TypeError):  # Members that NumPy cannot read: gradients, GPU memory.
-                return np.asarray([host_array(member, name, depth + 1) for member in value])
-        except ValueError as error:
-            raise ValueError(f"{name} is not a rectangular array: {error}") from None
-    return to_numpy(value)
+    if not isinstance(value, (list, tuple)):
+        check_unmasked(value, name)
+        return to_numpy(value)
+    check_depth(depth + 1, name)
+    if not set(map(type, value)) <= _NUMBERS:
+        # One by one, since NumPy would drop a mask, and cannot read gradients or GPU memory.
+        members = [host_array(member, name, depth + 1)[()] for member in value]
+    else:
+        members = list(value)
+    try:
+        array = np.asarray(members)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    return _unrounded(members, array) if array.dtype == np.float64 and (abs(array) >= 2**53).any() else array
+
+
+def _unrounded(members: list[Any], array: np.ndarray) -> np.ndarray:
+    """NumPy reads integers beside a float, or on both sides of 2**63, as floats, which may round them."""
+    exact = np.array([member.tolist() if hasattr(member, "tolist") else member for member in members], object)
+    if all(isinstance(number, int) and 0 <= number < 2**64 for number in exact.flat):
+        return exact.astype(np.uint64)
+    return (
+        exact if any(isinstance(number, int) and float(number) != number for number in exact.flat) else array
+    )
 
 
 def check_integer_dtype(dtype: np.dtype, name: str) -> None:

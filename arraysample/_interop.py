@@ -9,7 +9,16 @@ import numpy as np
 
 from ._cuda_jax import lend_to_jax
 from ._frameworks import Array, Framework, framework_name, framework_of, gpu_of, resolve_framework
-from ._host import check_fits_jax, check_holds, clean_copy, jax_narrows, obstacle, share, to_numpy
+from ._host import (
+    check_fits_jax,
+    check_holds,
+    check_unmasked,
+    clean_copy,
+    jax_narrows,
+    obstacle,
+    share,
+    to_numpy,
+)
 from ._nested import map_leaves
 
 
@@ -38,6 +47,14 @@ def hand_over(value: Any, target: Framework, copy: bool | None = None) -> Array:
         return value
     if source == "torch":
         value = value.detach()
+    elif source == "tensorflow":
+        if isinstance(value, sys.modules[source].Variable):
+            _must_copy("a Variable's memory moves when it is assigned to", target, copy)
+        value = sys.modules[source].stop_gradient(value)
+    elif source == "jax" and isinstance(value, sys.modules[source].core.Tracer):
+        value = sys.modules[source].lax.stop_gradient(value)
+    elif source != target:
+        check_unmasked(value, "An array")
     if source == target:
         return _native_copy(value, source) if copy else value
     if source == "torch" and (value.is_conj() or value.is_neg()):

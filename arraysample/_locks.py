@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+# Fork hooks run last registered first. This module's and logging's take locks that a call in progress
+# may need, so they must be registered before ours, which waits for such calls.
+import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import weakref

@@ -79,4 +79,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any, name: str, depth: int
         return function(value)
     check_depth(depth + 1, name)
     keys, children = parts
-    return rebuild(value, keys, [map_leaves(function, child, name, depth + 1) for child in children])
+    result = rebuild(value, keys, [map_leaves(function, child, name, depth + 1) for child in children])
+    if is_dataclass(value):  # Keep what `__post_init__` added.
+        for attribute in getattr(value, "__dict__", {}).keys() - set(keys):
+            vars(result)[attribute] = vars(value)[attribute]
+    return result

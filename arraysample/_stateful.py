@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import math
 from collections.abc import Iterator, Mapping
@@ -13,8 +14,8 @@ from ._backend import Backend, Device, open_backend
 from ._frameworks import NAMES, Framework, framework_name, framework_of
 from ._host import to_numpy
 from ._interop import hand_over
-from ._nested import map_leaves
 from ._random import Seed, Stream
+from ._structure import loaded_type, type_name
 
 FORMAT = 1
 _CHUNK_BYTES = 1 << 22
@@ -60,11 +61,14 @@ class Stateful:
     def _host_state(self) -> State:
         backend = self._backend
         with backend.lock:
-            return map_leaves(
-                lambda leaf: np.array(backend.get(leaf), order="C") if framework_of(leaf) else leaf,
-                self._labelled_snapshot(),
-                "state",
-            )
+            return {
+                key: np.array(backend.get(value), order="C") if framework_of(value) else copy.deepcopy(value)
+                for key, value in self._labelled_snapshot().items()
+            }
+
+    def _item_types(self) -> list[type]:
+        """Return the user's classes that a state only names, but that a copy should keep."""
+        return []
 
     @classmethod
     def _from_state(cls: type[Self], state: Mapping[str, Any], backend: Backend) -> Self:
@@ -106,7 +110,10 @@ class Stateful:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace everything but device and framework with a state of the same class, from any device."""
+        """Replace everything but device and framework with a state of the same class, from any device.
+
+        Draws made after the state was taken are void: do not pass them to `update`.
+        """
         self.check()  # An earlier call's fault is not this state's.
         restored = self._from_state(state, self._backend)
         with self._backend.lock:
@@ -115,7 +122,7 @@ class Stateful:
     def to(self: Self, device: Device) -> Self:
         """Return a copy on `device` that continues the same random stream."""
         backend = open_backend(device, self._backend.framework)
-        moved = self._from_state(self._host_state(), backend)
+        moved = self._from_state({**self._host_state(), "types": self._item_types()}, backend)
         getattr(moved, "__dict__", {}).update(getattr(self, "__dict__", {}))
         return moved
 
@@ -124,11 +131,17 @@ class Stateful:
         with self._backend.lock:
             self._backend.check()
 
+    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = self.to(self._backend.device)
+        getattr(copied, "__dict__", {}).update(copy.deepcopy(getattr(self, "__dict__", {}), memo))
+        return copied
+
     def __getstate__(self) -> State:
+        importable = [cls for cls in self._item_types() if loaded_type(type_name(cls)) is cls]
         return {
             "device": self._backend.device,
             "framework": framework_name(self._backend.framework),
-            "state": self._host_state(),
+            "state": {**self._host_state(), "types": importable},
             "attributes": getattr(self, "__dict__", {}),
         }
 

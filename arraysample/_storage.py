@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -57,6 +58,31 @@ class Gather:
         )
 
 
+def _refuse_unstacked(structure: Structure, kinds: Sequence[Any], name: str, count: int | None) -> None:
+    """Refuse a first batch that makes sense if its lists are read as the batch axis, not as structure."""
+    lengths, lists = set() if count is None else {count}, []
+
+    def visit(node: Structure, own: Sequence[Any], label: str) -> None:
+        if node.cls is None:
+            lengths.add(own[0][0][0] if own[0][0] else -1)
+            return
+        remaining = iter(own)
+        shares = [list(itertools.islice(remaining, child.leaf_count)) for child in node.children]
+        if node.cls is list and own and shares.count(shares[0]) == len(shares):
+            lengths.add(len(shares))
+            lists.append(label)
+            return
+        for key, child, share in zip(node.keys, node.children, shares, strict=True):
+            visit(child, share, label + node.step(key))
+
+    visit(structure, kinds, name)
+    if lists and len(lengths) == 1:
+        raise ValueError(
+            f"{lists[0]} is a list of like members, which could be the batch axis or separate fields. "
+            "Stack them for the first (np.stack, or collate for whole items), or pass a tuple for the second."
+        )
+
+
 class Storage:
     """The rows, and the structure, shapes and dtypes that the first item fixed."""
 
@@ -77,6 +103,10 @@ class Storage:
                 raise TypeError(
                     f"{label} has dtype {dtype}; a buffer holds arrays and numbers, in containers."
                 )
+            if dtype.itemsize == 0:
+                raise TypeError(
+                    f'{label} has dtype {dtype}, which holds nothing. Give a length, as in "U16".'
+                )
             check_holds(dtype, backend.framework or ("numpy" if backend.device == "cpu" else "cupy"))
         self._backend = backend
         self.structure = structure
@@ -93,8 +123,9 @@ class Storage:
         batched: bool,
         dtypes: Mapping[Any, np.dtype],
         name: str,
+        count: int | None = None,
     ) -> Storage:
-        """Return storage for items like this one, or like those along its first axis."""
+        """Return storage for items like this one, or like those along its first axis, of length `count`."""
         structure = Structure.of(item)
         paths = list(structure.paths(name))
         for key in dtypes:
@@ -102,11 +133,14 @@ class Storage:
                 raise ValueError(
                     f"dtypes names {key!r}, but the fields are {', '.join(label for label, _ in paths)}."
                 )
-        leaves = []
+        leaves, kinds = [], []
         for (label, keys), leaf in zip(paths, structure.leaves(item, name), strict=True):
             array = backend.data(leaf, label)
             named = [dtypes[key] for key in keys if key in dtypes]
             leaves.append((array.shape[batched:], named[-1] if named else as_dtype(array.dtype)))
+            kinds.append((array.shape, array.dtype))
+        if batched:
+            _refuse_unstacked(structure, kinds, name, count)
         return cls(backend, capacity, structure, leaves, name)
 
     def conform(
@@ -151,7 +185,9 @@ class Storage:
             (tuple(whole_number(length, "shape") for length in field["shape"]), as_dtype(field["dtype"]))
             for field in state["fields"]
         ]
-        storage = cls(backend, capacity, Structure.from_json(state["structure"]), leaves, name)
+        storage = cls(
+            backend, capacity, Structure.from_json(state["structure"], state.get("types", ())), leaves, name
+        )
         for number, field in enumerate(storage.fields):
             target = storage._stored_column(field, filled)
             source = stored_array(state, f"field_{number}", target.dtype, target.shape)

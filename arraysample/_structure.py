@@ -37,11 +37,21 @@ def key_to_json(key: Any) -> Any:
     raise TypeError(f"The key {key!r} could not be saved. Use strings, numbers or tuples of them as keys.")
 
 
-def _loaded_type(module: str, qualified_name: str, keys: Sequence[Any]) -> type:
-    """Find a NamedTuple or dataclass among the loaded modules, or make a NamedTuple of its name."""
+def type_name(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def loaded_type(name: str) -> Any:
+    """Return what a `type_name` stands for among the modules that are loaded, or None."""
+    module, _, qualified_name = name.rpartition(":")
     found: Any = sys.modules.get(module)
-    for name in qualified_name.split("."):
-        found = getattr(found, "__dict__", {}).get(name)  # Not getattr: a module's hook may import.
+    for part in qualified_name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # Not getattr: a module's hook may import.
+    return found
+
+
+def _container_type(name: str, keys: Sequence[Any], found: Any) -> type:
+    """Return `found` if it is a NamedTuple or dataclass of these keys, or else a NamedTuple of its name."""
     if isinstance(found, type):
         if issubclass(found, tuple) and list(getattr(found, "_fields", ())) == list(keys):
             return found
@@ -49,9 +59,21 @@ def _loaded_type(module: str, qualified_name: str, keys: Sequence[Any]) -> type:
             keys
         ):
             return found
-    stand_in = collections.namedtuple(qualified_name.rpartition(".")[2], keys, rename=True)  # type: ignore[misc]
+    module, _, qualified_name = name.rpartition(":")
+    stand_in: Any = collections.namedtuple(qualified_name.rpartition(".")[2], keys, rename=True)  # type: ignore[misc]
     stand_in.__module__, stand_in.__qualname__ = module, qualified_name  # So that it is saved as it was.
+    return _picklable(stand_in, name, keys)
+
+
+def _picklable(stand_in: Any, name: str, keys: Sequence[Any]) -> type:
+    """Pickle would look for the class under its name, where it is not."""
+    stand_in.__reduce__ = lambda self: (_unpickle_stand_in, (name, keys, tuple(self)))
     return stand_in
+
+
+def _unpickle_stand_in(name: str, keys: Sequence[Any], values: Sequence[Any]) -> Any:
+    cls = _container_type(name, keys, loaded_type(name))
+    return Structure(cls, keys, [Structure()] * len(keys)).build(iter(values))
 
 
 class Structure:
@@ -78,7 +100,7 @@ class Structure:
         keys = [key_from_json(key_to_json(key)) for key in keys]
         return cls(kind, keys, [cls.of(value, depth + 1) for value in values])
 
-    def _step(self, key: Any) -> str:
+    def step(self, key: Any) -> str:
         return step({}, key) if self.cls in _PLAIN.values() else f".{key}"
 
     def paths(self, name: str) -> Iterator[tuple[str, tuple[Any, ...]]]:
@@ -86,7 +108,7 @@ class Structure:
         if self.cls is None:
             yield name, ()
         for key, child in zip(self.keys, self.children, strict=True):
-            for label, keys in child.paths(name + self._step(key)):
+            for label, keys in child.paths(name + self.step(key)):
                 yield label, (key, *keys)
 
     def leaves(self, item: Any, name: str) -> Sequence[Any]:
@@ -98,7 +120,12 @@ class Structure:
                 pass
         if self.cls is None:
             return (item,)
-        keys, values = members(item) or ((), ())
+        parts = members(item)
+        if parts is None:
+            raise ValueError(
+                f"{name} is a {type(item).__name__}, but the first item had a {self.cls.__name__} there."
+            )
+        keys, values = parts
         if isinstance(item, (tuple, list)) and not is_namedtuple(item) and issubclass(self.cls, tuple):
             keys = self.keys if len(item) == len(self.keys) else keys  # A plain tuple for a named one.
         by_key = dict(zip(keys, values, strict=True))
@@ -106,13 +133,11 @@ class Structure:
             if (key in by_key) != (key in self.keys):
                 problem = "is new" if key in by_key else "is missing"
                 raise ValueError(
-                    f"{name}{self._step(key)} {problem}: the first item fixed the keys {list(self.keys)}."
+                    f"{name}{self.step(key)} {problem}: the first item fixed the keys {list(self.keys)}."
                 )
         found: list[Any] = []
         for key, child in zip(self.keys, self.children, strict=True):
-            found += (
-                (by_key[key],) if child.cls is None else child.leaves(by_key[key], name + self._step(key))
-            )
+            found += (by_key[key],) if child.cls is None else child.leaves(by_key[key], name + self.step(key))
         return found
 
     def build(self, leaves: Iterator[Any]) -> Any:
@@ -137,17 +162,28 @@ class Structure:
             return None
         plain = self.cls in _PLAIN.values()
         return {
-            "type": self.cls.__name__ if plain else f"{self.cls.__module__}:{self.cls.__qualname__}",
+            "type": self.cls.__name__ if plain else type_name(self.cls),
             "keys": [key_to_json(key) for key in self.keys],
             "children": [child.to_json() for child in self.children],
         }
 
+    def types(self) -> list[type]:
+        """Return the NamedTuple and dataclass types within."""
+        own = [] if self.cls is None or self.cls in _PLAIN.values() else [self.cls]
+        return own + [cls for child in self.children for cls in child.types()]
+
     @classmethod
-    def from_json(cls, node: Mapping[str, Any] | None, depth: int = 0) -> Structure:
+    def from_json(
+        cls, node: Mapping[str, Any] | None, types: Sequence[type] = (), depth: int = 0
+    ) -> Structure:
+        """The inverse of `to_json`. A named type is looked for in `types`, then in the loaded modules."""
         if node is None:
             return cls()
         check_depth(depth + 1, "The item")
-        keys = [key_from_json(key) for key in node["keys"]]
-        module, _, name = node["type"].rpartition(":")
-        kind = _loaded_type(module, name, keys) if module else _PLAIN[name]
-        return cls(kind, keys, [cls.from_json(child, depth + 1) for child in node["children"]])
+        name, keys = node["type"], [key_from_json(key) for key in node["keys"]]
+        if ":" in name:
+            known = {type_name(given): given for given in types}
+            kind = _container_type(name, keys, known.get(name) or loaded_type(name))
+        else:
+            kind = _PLAIN[name]
+        return cls(kind, keys, [cls.from_json(child, types, depth + 1) for child in node["children"]])

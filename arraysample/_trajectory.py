@@ -82,8 +82,8 @@ class TrajectoryBuffer(Buffer):
                 raise ValueError(f'"{key}" is out of range')
             self._backend.assign(self._marks[: len(values), word], values)
 
-    def _new_storage(self, item: Any, batched: bool) -> Storage:
-        storage = super()._new_storage(item, batched)
+    def _new_storage(self, item: Any, batched: bool, count: int | None) -> Storage:
+        storage = super()._new_storage(item, batched, count)
         self._windows.check_names(storage)
         return storage
 

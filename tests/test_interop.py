@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import importlib
 
 import numpy as np
@@ -303,3 +304,33 @@ def test_importing_imports_no_framework():
     assert not {"torch", "jax", "tensorflow", "cupy", "ray", "numba.cuda"} & set(
         run_python("-c", script).split()
     )
+
+
+@pytest.mark.needs("torch")
+def test_convert_loses_nothing():
+    @dataclasses.dataclass
+    class Noted:
+        x: object
+
+        def __post_init__(self):
+            self.note = "kept"
+
+    result = convert(Noted(np.array([2**63 + 1], np.ulonglong)), "torch")
+    assert (result.x.tolist(), result.note) == ([2**63 + 1], "kept")
+    with pytest.raises(TypeError, match="masked"):
+        convert(np.ma.array([1, -999], mask=[0, 1]), "torch")
+
+
+@pytest.mark.needs("jax", "tensorflow")
+def test_results_carry_no_gradient_in_jax_or_tensorflow():
+    import jax
+    import tensorflow as tf
+
+    assert jax.grad(lambda x: x * convert(x, "jax"))(3.0) == 3
+    variable = tf.Variable(3.0)
+    with tf.GradientTape() as tape:
+        product = variable * convert(variable, "tensorflow")
+    assert tape.gradient(product, variable) == 3
+    with pytest.raises(ValueError, match="Variable"):
+        convert(variable, "numpy", copy=False)
+    assert convert(tf.constant(1.5, tf.bfloat16), "numpy") == 1.5

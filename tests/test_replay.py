@@ -225,3 +225,68 @@ def test_actors_add_while_a_learner_draws_and_updates():
             actor.join()
     assert not failures
     assert buffer[:]["id"].max() > 64
+
+
+def test_large_integers_in_lists_are_exact(device):
+    hashes = [2**63 + 12345, 2**60 + 1]
+    buffer = ReplayBuffer(8, device=device)
+    buffer.extend({"hash": hashes, "id": [1, 2]})
+    buffer.extend({"hash": [np.uint64(hashes[0]), 5], "id": [2**60 + 1, 0.0]})
+    assert host(buffer[:]["hash"]).tolist() == [*hashes, hashes[0], 5]
+    assert host(buffer[:]["id"]).tolist() == [1, 2, 2**60 + 1, 0]
+    for change in ({"id": [2**60 + 1, 0.5]}, {"hash": [2**63 + 1, -1]}):
+        with pytest.raises(ValueError, match="survive"):
+            buffer.extend({"hash": [0, 0], "id": [0, 0], **change})
+
+
+def test_a_first_batch_with_unstacked_lists(device):
+    rows = [np.full(3, number) for number in range(3)]
+    buffer = ReplayBuffer(8, device=device)
+    for items in ({"obs": rows}, {"obs": rows, "reward": [0, 1, 2]}, [{"obs": row} for row in rows]):
+        with pytest.raises(ValueError, match="Stack them"):
+            buffer.extend(items)
+    buffer.extend({"pair": rows[:2], "reward": [0, 1, 2]})  # Only as structure does this list fit.
+    assert_same(buffer[2]["pair"], [np.array(0), np.array(1)])
+
+
+def test_nothing_is_dropped_silently():
+    buffer = ReplayBuffer(4)
+    buffer.add({"obs": [1, 2], "state": (), "day": np.datetime64("2020-01-01", "ns")})
+    good = {"obs": [1, 2], "state": (), "day": np.datetime64("2021-01-01")}
+    for change, error in [
+        ({"state": np.ones(3)}, ValueError),
+        ({"day": np.datetime64("9999-12-31")}, ValueError),
+        ({"obs": [1, np.ma.masked]}, TypeError),
+    ]:
+        with pytest.raises(error, match=next(iter(change))):
+            buffer.add({**good, **change})
+    buffer.add(good)
+    with pytest.raises(TypeError, match="one axis"):
+        buffer[1, 0]
+    with pytest.raises(TypeError, match="length"):
+        ReplayBuffer(4, dtypes={"name": str}).add({"name": "hello"})
+
+
+def test_an_interrupt_just_after_the_first_write_keeps_the_items():
+    class Interrupted(ReplayBuffer):
+        def _append(self, *arguments):
+            super()._append(*arguments)
+            raise KeyboardInterrupt
+
+    buffer = Interrupted(4)
+    with pytest.raises(KeyboardInterrupt):
+        buffer.extend([5, 6])
+    assert buffer.to("cpu")[:].tolist() == [5, 6]
+
+
+def test_a_state_loaded_during_the_first_add():
+    buffer, states = ReplayBuffer(2), [ReplayBuffer(1000).state_dict()]
+
+    class Loading:
+        def __array__(self, dtype=None, copy=None):
+            while states:
+                buffer.load_state_dict(states.pop())
+            return np.array(7)
+
+    buffer.add(Loading())
+    assert len(buffer._storage.rows) == buffer.capacity == 1000

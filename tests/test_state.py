@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import io
 import json
 import pickle
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, SumTree, TrajectoryBuffer
-from tests.helpers import assert_same, host
+from tests.helpers import assert_same, host, run_python
 from tests.objects import KINDS, SEEDED, build, draw, future
 
 
@@ -109,3 +110,31 @@ class Labelled(SumTree):
 def test_a_subclass_keeps_its_attributes():
     for other in (pickle.loads(pickle.dumps(Labelled("mine"))), Labelled("mine").to("cpu")):
         assert (type(other), other.label, len(other)) == (Labelled, "mine", 3)
+
+
+def test_copies_keep_the_types_of_items():
+    @dataclasses.dataclass
+    class Local:
+        x: object
+
+    buffer = ReplayBuffer(2)
+    buffer.add(Local(1))
+    assert type(buffer.to("cpu")[0]) is type(copy.deepcopy(buffer)[0]) is Local
+    stand_in = pickle.loads(pickle.dumps(buffer))[0]  # Nothing can import a local class.
+    assert pickle.loads(pickle.dumps(stand_in)).x == 1
+    script = f"""
+import pickle
+pose = pickle.loads({pickle.dumps(build("ReplayBuffer"))!r})[0]["obs"]
+from tests.objects import Pose
+print(type(pose) is Pose)
+"""
+    assert run_python("-c", script).strip() == "True"
+
+
+def test_items_nested_to_the_limit():
+    item = 1
+    for _ in range(64):
+        item = {"a": item}
+    buffer = ReplayBuffer(2)
+    buffer.add(item)
+    assert pickle.loads(pickle.dumps(buffer))[0] == item

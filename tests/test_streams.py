@@ -211,3 +211,36 @@ def test_changing_a_result_changes_no_later_one(device):
     first.indices[:] = first.stamps[:] = 0
     second = sampler.sample(4)
     assert (second.indices.tolist(), second.stamps.all()) == ([0, 1, 2, 3], True)
+
+
+def test_a_fork_while_another_thread_uses_the_pool():
+    script = """
+import arraysample, os, threading
+sampler = arraysample.AliasSampler([1, 2])
+sampler.sample(1)
+threading.Thread(target=lambda: [sampler.sample(300_000).size for _ in iter(int, 1)], daemon=True).start()
+for _ in range(100):
+    child = os.fork()
+    if child == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+print("done", flush=True)
+os._exit(0)
+"""
+    assert run_python("-c", script, timeout=90, NUMBA_NUM_THREADS="2").strip() == "done"
+
+
+@pytest.mark.needs("torch")
+def test_a_caller_that_flushes_denormals_gets_the_same_draws():
+    import torch
+
+    weights = np.exp(-np.arange(740.0))
+    expected = SumTree.from_weights(weights, seed=0).sample(740, replace=False)
+    assert torch.set_flush_denormal(True)
+    try:
+        drawn = SumTree.from_weights(weights, seed=0).sample(740, replace=False)
+        still_flushing = weights[-1] * 2 == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same(drawn, expected)
+    assert still_flushing

@@ -59,7 +59,18 @@ def test_a_state_resumes_where_it_was_taken(taken, sets_epoch):
 
 def test_a_state_of_format_1_loads():
     resumed, unbroken = sampler(20, seed=9), sampler(20)
-    resumed.load_state_dict({"format": 1, "seed": -2653508690321835842, "epoch": 2, "yielded": 5})
+    resumed.load_state_dict(
+        {
+            "format": 1,
+            "seed": -2653508690321835842,
+            "epoch": 2,
+            "yielded": 5,
+            "num_samples": 20,
+            "world_size": 1,
+        }
+    )
+    with pytest.raises(ValueError, match="world_size=1"):
+        sampler(20, rank=0, world_size=2).load_state_dict(resumed.state_dict())
     unbroken.set_epoch(2)
     assert list(resumed) == list(unbroken)[5:]
 

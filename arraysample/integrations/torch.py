@@ -100,14 +100,21 @@ class WeightedSampler(torch.utils.data.Sampler):
     def state_dict(self) -> dict[str, int]:
         """Return the seed, the epoch and how many of its indices were yielded, prefetched ones included."""
         epoch, yielded = self._running or self._next
-        return {"format": FORMAT, "seed": self._seed, "epoch": epoch, "yielded": yielded}
+        sizes = {"num_samples": self._num_samples, "world_size": self._world_size}
+        return {"format": FORMAT, "seed": self._seed, "epoch": epoch, "yielded": yielded, **sizes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration continue where `state` was taken."""
-        if set(state) != {"format", "seed", "epoch", "yielded"} or state["format"] != FORMAT:
+        if set(state) != set(self.state_dict()) or state["format"] != FORMAT:
             raise ValueError(
                 f"This is not a WeightedSampler's state of format {FORMAT}: its keys are {list(state)}."
             )
+        for name, own in (("num_samples", self._num_samples), ("world_size", self._world_size)):
+            if state["yielded"] and state[name] != own:
+                raise ValueError(
+                    f"The state is part way through an epoch with {name}={state[name]}, not {own}. Use "
+                    "set_epoch to begin an epoch instead."
+                )
         position = (
             whole_number(state["epoch"], "epoch"),
             whole_number(state["yielded"], "yielded", most=len(self)),
