@@ -16,15 +16,24 @@ from ._inputs import Bounds, host_array, host_floats, host_integers
 from ._interop import hand_over
 from ._locks import new_lock
 from .kernels import cpu
+from .kernels.cpu.foreign import widen_from
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
 _ndarray = np.ndarray
 
 
-def _unwrap(value: Any) -> Any:
+def _unwrap(value: Any, widen: bool = False) -> Any:
     """Return a plain CPU tensor as NumPy by the shortest way, and anything else as it is."""
-    if type(value) is getattr(sys.modules.get("torch"), "Tensor", None):
+    torch: Any = sys.modules.get("torch")
+    if type(value) is getattr(torch, "Tensor", None):
         try:
+            # A learner's priorities. `numpy()` and a cast would add a tenth to its step.
+            if widen and value.dtype is torch.float32 and value.is_cpu and value.is_contiguous():
+                address = value.data_ptr()
+                if address and not value.is_neg():
+                    wide = np.empty(value.shape)
+                    widen_from(address, wide.ravel())
+                    return wide
             return (value.detach() if value.requires_grad else value).numpy()
         except (RuntimeError, TypeError):  # Not plain: on a GPU, negated lazily, bfloat16.
             pass
@@ -63,7 +72,7 @@ class CpuBackend:
 
     def floats(self, value: ArrayLike, bounds: Bounds) -> Array:
         if type(value) is not _ndarray:
-            value = _unwrap(value)
+            value = _unwrap(value, True)
         if type(value) is _ndarray:
             if value.dtype is _FLOAT64 and value.flags.carray:
                 return value

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import os
 import platform
 import warnings
@@ -20,7 +21,9 @@ if set(arguments.sections) - set(SECTIONS):
 # These are read at import.
 os.environ.update(dict.fromkeys(("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_cpu_multi_thread_eigen=false")
-warnings.simplefilter("ignore")  # The peers' deprecation notices would break up the tables.
+# The peers' notices would break up the tables.
+warnings.simplefilter("ignore")
+logging.disable(logging.INFO)
 
 print(f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores")
 for section in arguments.sections or SECTIONS:

@@ -266,6 +266,29 @@ def test_torch_inputs_as_a_learner_has_them(device):
         assert host(prioritized.probabilities([0, 1])).tolist() == [0.25, 0.75]
 
 
+@pytest.mark.needs("torch")
+def test_float32_tensors_of_any_layout():
+    import torch
+
+    values, tree = torch.arange(8.0), SumTree(8)
+    lone_negated = torch.tensor([1 - 2j]).conj().imag  # Contiguous, since it has one element.
+    for given in (
+        values[3:],
+        values[::2],
+        values.view(2, 4).T,
+        values[5],
+        values[:0],
+        values[1].expand(3),
+        lone_negated,
+    ):
+        indices = np.arange(given.numel()).reshape(given.shape)
+        tree[indices] = given
+        assert tree[indices].tolist() == given.tolist()
+    for given in (values.to_sparse(), values.to("meta")):
+        with pytest.raises((TypeError, NotImplementedError), match=r"(?i)sparse|meta"):
+            tree[:] = given
+
+
 @pytest.mark.needs("torch", "ml_dtypes")
 def test_a_buffer_holds_bfloat16(device):
     import torch

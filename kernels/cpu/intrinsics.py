@@ -43,6 +43,14 @@ def pointer(_typing: Any, array: Any) -> Any:
 
 
 @intrinsic
+def pointer_at(_typing: Any, _address: Any, dtype: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_data_type(dtype.dtype).as_pointer())
+
+    return types.CPointer(dtype.dtype)(types.int64, dtype), generate
+
+
+@intrinsic
 def shifted(_typing: Any, start: Any, _count: Any) -> Any:
     """The pointer `count` elements after `start`."""
 
