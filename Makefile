@@ -45,5 +45,5 @@ clean:
 
 .venvs/%/ready: requirements/%.txt requirements/run.txt
 	$(PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/python -m pip install --quiet --no-compile -r $<
+	.venvs/$*/bin/python -m pip install --quiet -r $<
 	touch $@

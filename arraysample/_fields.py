@@ -74,9 +74,11 @@ def _changed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if not (is_numeric(dtype) and is_numeric(values.dtype)):
         if dtype.kind != values.dtype.kind:
             return np.ones(values.shape, bool)
-        return (values.astype(dtype).astype(values.dtype) != values) & (
-            values == values
-        )  # NaT equals nothing.
+        try:
+            back = values.astype(dtype).astype(values.dtype)
+        except OverflowError:  # A date beyond the field's range, which before NumPy 2.5 wraps around.
+            return np.ones(values.shape, bool)
+        return (back != values) & (values == values)  # NaT equals nothing.
     if values.dtype.kind == "c" and dtype.kind != "c":
         return (values.imag != 0) | _changed(values.real, dtype)
     if is_extension(values.dtype):

@@ -26,7 +26,7 @@ class Elementwise:
         )
 
 
-# `slot_and_coin` and `resolve` of ../shared/alias.py, on `philox` with attempt 0.
+# `slot_and_coin` and `resolve` of kernels/shared/alias.py, on `philox` with attempt 0.
 ALIAS_DRAW = Elementwise(
     "arraysample_alias_draw",
     "raw uint64 table, int64 key, int64 counter",
