@@ -24,9 +24,11 @@ def read_graph(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarr
     with path.open(encoding="utf-8-sig", newline="") as file:
         for number, row in enumerate(csv.reader(file, delimiter="\t"), 1):
             try:
-                source, target, weight = row
+                source, target, weight = map(str.strip, row)
+                if not (source and target):
+                    raise ValueError
                 weights.append(float(weight))
-                ends.append((source.strip(), target.strip()))
+                ends.append((source, target))
             except ValueError:
                 if number > 1 and "".join(row).strip():  # The header and blank lines are no edges.
                     raise SystemExit(
