@@ -69,11 +69,6 @@ class Packer:
         counts = zip(self._lengths, self._levels, strict=True)
         return f"<Packer: {', '.join(f'{lengths.sum()} {name}' for lengths, name in counts)}>"
 
-    @property
-    def levels(self) -> tuple[str, ...]:
-        """The names of the levels, outermost first."""
-        return self._levels
-
     def flatten(self, dialogs: Any, level: str) -> Any:
         """Return one array with a row for each entry at `level`.
 

@@ -29,7 +29,6 @@ def test_any_depth_matches_recursion(case):
     lengths = [[len(entry) for entry in entries(nested, depth)] for depth in range(len(levels) - 1)]
     built = Packer(nested, levels)
     for packer in (built, Packer.from_lengths(lengths, levels), pickle.loads(pickle.dumps(built))):
-        assert packer.levels == levels
         assert packer.flatten(nested, levels[-1]).tolist() == entries(nested, len(levels) - 1)
         for inner in range(len(levels)):
             for outer in range(inner):
