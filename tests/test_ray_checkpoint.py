@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import signal
 import zlib
@@ -129,3 +130,11 @@ def test_a_spoilt_folder_is_refused(tmp_path, spoil, message):
     spoil(folder)
     with pytest.raises(ValueError, match=message):
         load(folder)
+
+
+def test_a_pickled_handle_of_format_1_opens(ray):
+    """The fixture is a handle on the format 1 folder, less its actors, which lived in another cluster."""
+    handle, loaded = pickle.loads((FIXTURE.parent / "format_1/ray_handle.pickle").read_bytes()), load(FIXTURE)
+    handle._actors.handles = loaded._actors.handles
+    assert type(handle) is type(loaded) and len(handle) == len(loaded)
+    assert_same(vars(handle.sample(9)), vars(loaded.sample(9)))
