@@ -2,8 +2,9 @@
 PYTHON ?= python3
 JOBS ?= 2
 SOURCES = arraysample kernels tests benchmarks examples tools
-CORE_TESTS = $(addprefix tests/test_,$(addsuffix .py,kernels trees draws prioritized replay trajectory \
-	interop state checkpoint streams memory collate collate_inverse packer sequences))
+CORE_TESTS = $(addprefix tests/,kernels/test_kernels.py samplers buffers arrays/test_interop.py \
+	$(addprefix contracts/test_,state.py checkpoint.py streams.py memory.py released.py) \
+	$(addprefix batching/test_,collate.py collate_inverse.py packer.py sequences.py))
 
 .PHONY: demo test lint test-oldest test-install bench bench-ray ptx ptx-check reference clean
 .PRECIOUS: .venvs/%/ready

@@ -1,18 +1,19 @@
 """Fast, exact weighted sampling and batching for any array framework."""
 
+from . import _released
+from ._arrays.interop import convert
+from ._batching.collate.api import collate, collate_timesteps
+from ._batching.collate.inverse import decollate
+from ._batching.packer import Packer
+from ._batching.sequences import Packed, Padded, Sequences
+from ._buffers.replay import ReplayBuffer
+from ._buffers.trajectory import TrajectoryBuffer
 from ._checkpoint import load, save
-from ._choice import choice
-from ._collate import collate, collate_timesteps
-from ._decollate import decollate
-from ._fixed import AliasSampler, RowSampler
-from ._interop import convert
-from ._packer import Packer
-from ._prioritized import PrioritizedSampler
-from ._replay import ReplayBuffer
-from ._results import Batch, Draw
-from ._sequences import Packed, Padded, Sequences
-from ._trajectory import TrajectoryBuffer
-from ._trees import MaxTree, MinTree, SumTree
+from ._samplers.alias import AliasSampler, RowSampler
+from ._samplers.choice import choice
+from ._samplers.prioritized import PrioritizedSampler
+from ._samplers.results import Batch, Draw
+from ._samplers.trees import MaxTree, MinTree, SumTree
 
 __all__ = [
     "AliasSampler",
@@ -37,3 +38,8 @@ __all__ = [
     "load",
     "save",
 ]
+__version__ = "0.2.0"
+
+for _name in __all__:  # So that what is stored names no private module.
+    globals()[_name].__module__ = __name__
+_released.keep_old_paths(globals())

@@ -1,35 +1,20 @@
-"""`save` and `load`: a state as one .npz file.
-
-The member "state" is the state's JSON values as UTF-8 bytes; every other member is one of its arrays.
-"""
+"""`save` and `load`, for every class that has a state."""
 
 from __future__ import annotations
 
-import io
-import json
-import math
 import os
-import sys
-import tempfile
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
-
-from ._backend import Device, open_backend
-from ._fixed import AliasSampler, RowSampler
-from ._frameworks import NAMES, Framework, framework_name, framework_of
-from ._prioritized import PrioritizedSampler
-from ._replay import ReplayBuffer
-from ._stateful import FORMAT, Stateful, chunks
-from ._trajectory import TrajectoryBuffer
-from ._trees import MaxTree, MinTree, SumTree
-
-PathLike = str | os.PathLike[str]
+from ._arrays.frameworks import Framework
+from ._buffers.replay import ReplayBuffer
+from ._buffers.trajectory import TrajectoryBuffer
+from ._devices.backend import Device
+from ._samplers.alias import AliasSampler, RowSampler
+from ._samplers.prioritized import PrioritizedSampler
+from ._samplers.trees import MaxTree, MinTree, SumTree
+from ._state.container import PathLike, read_file, write_file
+from ._state.shard_folder import read_folder
+from ._state.stateful import Stateful
 
 _CLASSES = (
     SumTree,
@@ -41,29 +26,6 @@ _CLASSES = (
     ReplayBuffer,
     TrajectoryBuffer,
 )
-_HEADER = "state"
-
-
-@contextmanager
-def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """Yield a new file that takes the place of `path` only once it is whole and on the disk."""
-    target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-
-
-def _write_array(archive: zipfile.ZipFile, key: str, array: Any, get: Callable[[Any], np.ndarray]) -> None:
-    """Write in pieces: the array may be strided or on a GPU, and too large to copy whole."""
-    header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-        np.lib.format.write_array_header_1_0(member, header)
-        for rows in chunks(array):
-            member.write(get(array[rows]).tobytes())
 
 
 def save(obj: Any, path: PathLike) -> None:
@@ -79,58 +41,7 @@ def save(obj: Any, path: PathLike) -> None:
             f"obj is a {type(obj).__name__}; call save(obj, path) with a class of the top-level package."
             " For a WeightedSampler, keep its state_dict()."
         )
-    backend = obj._backend
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, backend.lock:
-        state = obj._labelled_snapshot()
-        arrays = {key: state.pop(key) for key, value in list(state.items()) if framework_of(value)}
-        header = {
-            "library": "arraysample",
-            "device": backend.device,
-            "framework": framework_name(backend.framework),
-        }
-        _write_array(
-            archive, _HEADER, np.frombuffer(json.dumps(header | state).encode(), np.uint8), np.asarray
-        )
-        for key, array in arrays.items():
-            _write_array(archive, key, array, backend.get)
-
-
-class _StoredArray:
-    """A member of the file, read in consecutive slices. Reaching its end checks its CRC."""
-
-    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
-        self._member = archive.open(name)
-        np.lib.format.read_magic(self._member)
-        self.shape, fortran_order, self.dtype = np.lib.format.read_array_header_1_0(self._member)
-        size = archive.getinfo(name).file_size - self._member.tell()
-        if fortran_order or self.dtype.hasobject or size != math.prod(self.shape) * self.dtype.itemsize:
-            raise zipfile.BadZipFile(f"{name} is not the array that it says it is")
-
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        result = np.empty((len(range(self.shape[0])[rows]), *self.shape[1:]), self.dtype)
-        memory = result.reshape(-1).view(np.uint8)
-        for part in chunks(memory):
-            memory[part] = np.frombuffer(self._member.read(len(memory[part])), np.uint8)
-        return result
-
-
-def _saved_framework(name: Any, path: PathLike) -> Framework:
-    if name is None or name in NAMES:
-        return name
-    if not hasattr(sys.modules.get(name), "from_dlpack"):
-        raise ValueError(
-            f"{path} was saved with the framework {name!r}. Import it first, or pass framework=."
-        )
-    return sys.modules[name]
-
-
-@contextmanager
-def _damage_as_value_error(path: PathLike, *also: type[Exception]) -> Iterator[None]:
-    damage: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, EOFError, *also)
-    try:
-        yield
-    except damage as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+    write_file(obj, path)
 
 
 def load(path: PathLike, *, device: Device = None, framework: Framework = None) -> Any:
@@ -143,33 +54,10 @@ def load(path: PathLike, *, device: Device = None, framework: Framework = None) 
     >>> load("tree.npz").total
     3.0
     """
-    if os.path.isdir(path):
-        from .integrations._ray_folder import load_folder
+    if not os.path.isdir(path):
+        return read_file(path, _CLASSES, device, framework)
+    shards = read_folder(path, device, framework)
 
-        return load_folder(path, device, framework)
-    foreign = f"{path} is a foreign file: arraysample.save did not write it."
-    with open(path, "rb") as file:
-        if not b"PK".startswith(file.read(2)):
-            raise ValueError(foreign)
-        # A changed byte in a zip's directory can surface as nearly anything.
-        with _damage_as_value_error(path, Exception):
-            archive = zipfile.ZipFile(file)
-            header: dict[str, Any] = {}
-            if f"{_HEADER}.npy" in archive.namelist():
-                text = np.load(io.BytesIO(archive.read(f"{_HEADER}.npy"))).tobytes()
-                header = json.loads(text) if text.startswith(b'{"library": "arraysample"') else {}
-        if not header:
-            raise ValueError(foreign)
-        if header["format"] > FORMAT:
-            raise ValueError(
-                f"{path} has format {header['format']}, which is newer than {FORMAT}. Upgrade arraysample."
-            )
-        cls = {cls._KIND: cls for cls in _CLASSES}.get(header["class"])
-        if cls is None:
-            raise ValueError(f"{path} holds a {header['class']}, from a newer release. Upgrade arraysample.")
-        with _damage_as_value_error(path, Exception):
-            arrays = {name.removesuffix(".npy"): _StoredArray(archive, name) for name in archive.namelist()}
-        framework = _saved_framework(header["framework"], path) if framework is None else framework
-        backend = open_backend(header["device"] if device is None else device, framework)
-        with _damage_as_value_error(path):
-            return cls._from_state(header | arrays, backend)
+    from .integrations.ray import ShardedReplayBuffer  # Only now: a foreign folder is refused without Ray.
+
+    return ShardedReplayBuffer._from_files(*shards)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ._backend import Device
-from ._prioritized import PrioritizedSampler
+from ._devices.backend import Device
+from ._samplers.prioritized import PrioritizedSampler
 
 
 def transitions(states: int) -> list[tuple[int, int]]:

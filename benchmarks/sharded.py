@@ -29,8 +29,8 @@ def transitions(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
 
 def main() -> None:
     with local_ray() as ray:
-        from arraysample.integrations._ray_actors import ACTOR_OPTIONS
         from arraysample.integrations.ray import ShardedReplayBuffer
+        from arraysample.integrations.ray._actors import ACTOR_OPTIONS
 
         rng = np.random.default_rng(0)
         buffer = ShardedReplayBuffer(CAPACITY, SHARDS, normalize="buffer", seed=0)

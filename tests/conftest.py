@@ -53,7 +53,7 @@ def cuda(request):
     if request.config.getoption("--gpu"):
         yield "cuda"
         return
-    from tests.emulator import emulated_gpu
+    from tests.support.emulator import emulated_gpu
 
     with emulated_gpu():
         yield "cuda"

@@ -13,7 +13,7 @@ import numpy as np
 
 import arraysample
 from arraysample import Draw
-from tests.helpers import host
+from tests.support.helpers import host
 
 Pose = collections.namedtuple("Pose", "x y", module="tests.objects")
 

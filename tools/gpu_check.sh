@@ -25,7 +25,7 @@ stage suite 280 "$python" -m pytest --gpu -q "${workers[@]}"
 # The plugin turns off CuPy's pool, inside whose blocks an overrun would go unseen. API errors are not
 # reported because libraries probe the driver with calls that are meant to fail.
 stage compute-sanitizer 110 compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
-    "$python" -m pytest --gpu -q -p tests.cuda_unpooled tests/test_cuda_equality.py tests/test_cuda_errors.py
+    "$python" -m pytest --gpu -q -p tests.support.cuda_unpooled tests/devices/test_cuda_equality.py tests/devices/test_cuda_errors.py
 
 stage benchmarks 50 "$python" -m benchmarks.gpu
 

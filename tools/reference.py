@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
-MODULES = ("arraysample", "arraysample.integrations.torch", "arraysample.integrations.ray")
+# The public modules, and the libraries that each needs.
+MODULES = {
+    "arraysample": (),
+    "arraysample.compat": ("torch",),
+    "arraysample.integrations.torch": ("torch",),
+    "arraysample.integrations.ray": ("ray",),
+}
 
 _INTRODUCTION = """\
 # API reference
@@ -54,10 +60,10 @@ def _text(obj: Any) -> str:
 def render() -> str:
     blocks = []
     described: dict[Any, str] = {}
-    for module in map(importlib.import_module, MODULES):
+    for module in map(importlib.import_module, (name for name in MODULES if name != "arraysample.compat")):
         for name in module.__all__:
             obj = getattr(module, name)
-            prefix = "" if module.__name__ == MODULES[0] else f"{module.__name__}."
+            prefix = "" if module.__name__ == "arraysample" else f"{module.__name__}."
             blocks += [f"## {name}", f"`{prefix}{name}{signature(obj)}`", _text(obj)]
             shared: dict[str, list[str]] = {}
             for member_name, member in public_members(obj) if isinstance(obj, type) else ():

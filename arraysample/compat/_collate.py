@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .._collate import checked_items
-from .._collate_fields import Collator, PerItem, field_names, kind_of, refuse_members
-from .._collate_output import Output
-from .._collate_steps import StepWalk
-from .._decollate import Splitter
-from .._dtypes import is_numeric
-from .._interop import convert
-from .._native import reshape
-from .._stacking import Origin, rows_of
+from .._arrays.dtypes import is_numeric
+from .._arrays.interop import convert
+from .._arrays.native import reshape
+from .._batching.collate.api import checked_items
+from .._batching.collate.fields import Collator, PerItem, field_names, kind_of, refuse_members
+from .._batching.collate.inverse import Splitter
+from .._batching.collate.output import Output
+from .._batching.collate.steps import StepWalk
+from .._batching.stacking import Origin, rows_of
 
 _NUMBERS = {bool, int, float}
 _ORIGIN = Origin(

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._backend import open_backend, values_for
-from .._inputs import check_indices, host_integers
+from .._checks.inputs import check_indices, host_integers
+from .._devices.backend import open_backend, values_for
 
 Operation = Callable[[Any, Any], Any]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _packer
-from .._interop import convert
-from .._sequences import Sequences
-from .._stacking import chain
+from .._arrays.interop import convert
+from .._batching import packer as _packer
+from .._batching.sequences import Sequences
+from .._batching.stacking import chain
 
 
 class _attribute:

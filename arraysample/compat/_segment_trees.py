@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import item_count
-from .._backend import Device, open_backend
-from .._frameworks import ArrayLike
-from .._inputs import check_real_dtype, host_array, host_floats
-from .._interop import hand_over
-from .._trees import MaxTree, MinTree, SumTree
+from .._arrays.frameworks import ArrayLike
+from .._arrays.interop import hand_over
+from .._checks.arguments import item_count
+from .._checks.inputs import check_real_dtype, host_array, host_floats
+from .._devices.backend import Device, open_backend
+from .._samplers.trees import MaxTree, MinTree, SumTree
 from ._heap import Heap, Operation, leaves_in
 
 _KERNELS = (

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .._arguments import item_count, whole_number
-from .._backend import Device, open_backend
-from .._frameworks import Array, ArrayLike
-from .._host import to_numpy
-from .._inputs import check_indices, first_of, host_floats, host_integers
-from .._native import place
-from .._trees import SumTree
+from .._arrays.frameworks import Array, ArrayLike
+from .._arrays.host import to_numpy
+from .._arrays.native import place
+from .._checks.arguments import item_count, whole_number
+from .._checks.inputs import check_indices, first_of, host_floats, host_integers
+from .._devices.backend import Device, open_backend
+from .._samplers.trees import SumTree
 
 
 class SumTree_tn:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._arguments import Size
-from .._fixed import AliasSampler
-from .._frameworks import Array, ArrayLike
-from .._host import to_numpy
+from .._arrays.frameworks import Array, ArrayLike
+from .._arrays.host import to_numpy
+from .._checks.arguments import Size
+from .._samplers.alias import AliasSampler
 
 
 class WalkerAlias:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import whole_number
-from .._fixed import AliasSampler, weight_vector
-from .._frameworks import ArrayLike
-from .._random import Seed, seed_sequence
-from .._stateful import FORMAT
-from .._trees import SumTree
+from .._arrays.frameworks import ArrayLike
+from .._checks.arguments import whole_number
+from .._samplers.alias import AliasSampler, weight_vector
+from .._samplers.trees import SumTree
+from .._state.stateful import FORMAT
+from .._state.stream import Seed, seed_sequence
 
 __all__ = ["WeightedSampler"]
 

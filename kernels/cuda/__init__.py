@@ -3,7 +3,7 @@
 They return before the GPU has run, so with OK; the launcher hears of a rejected call later.
 """
 
-from .fixed import sample_alias, sample_excluding, sample_ranges, sample_rows
+from .alias import sample_alias, sample_excluding, sample_ranges, sample_rows
 from .priority import add_slots, draw_slots, remove_slots, update_slots
 from .ring import append_items, append_steps, check_filled, find_windows, gather
 from .tree import fill, read, reduce, sample, sample_distinct, search, write

@@ -1,0 +1,1 @@
+"""Nested and ragged batches. Nothing here uses a sampler."""

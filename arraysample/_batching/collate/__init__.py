@@ -1,0 +1,1 @@
+"""`collate` and its inverse."""

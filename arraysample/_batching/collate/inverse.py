@@ -1,0 +1,121 @@
+"""Split a batch back into its items."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..._arrays.frameworks import framework_of
+from ..._arrays.host import to_numpy
+from ..._arrays.native import reshape, take
+from ..._nesting import containers as _nested
+from ..plans import offsets_of
+from ..sequences import Padded
+from ..stacking import rows_of, shape_of
+from .fields import PerItem, field_names, is_named
+
+
+def decollate(batch: Any, keep: Any = ()) -> list[Any]:
+    """Split a batch along its first axis into a list of items. The inverse of `collate`.
+
+    Numbers and padded lists come back as arrays, without their padding, and rows may be views of the
+    batch. A field named in `keep` is a sequence of B values, which are handed out as they are.
+
+    >>> decollate(collate([{"id": "a", "x": [5, 6]}, {"id": "b", "x": [7]}], pad="x"))
+    [{'id': 'a', 'x': array([5, 6])}, {'id': 'b', 'x': array([7])}]
+    """
+    return Splitter(field_names(keep, "keep")).split(batch)
+
+
+class Splitter:
+    """Finds each field's rows, checks that their counts agree, then builds the items field by field."""
+
+    def __init__(self, keep: frozenset[Any]) -> None:
+        self._keep = keep
+        self._first: tuple[int, str] | None = None
+
+    def split(self, batch: Any) -> list[Any]:
+        plan = self._plan(batch, "batch", 0)
+        if self._first is None:
+            raise ValueError("batch holds no array or list of values, so its size is unknown.")
+        return list(self._build(plan, self._first[0]))
+
+    def rows(self, array: Any) -> Sequence[Any]:
+        return rows_of(array)
+
+    def rebuild(self, like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+        return _nested.rebuild(like, keys, children)
+
+    def _plan(self, value: Any, path: str, depth: int) -> Any:
+        """Return a field's rows as a `PerItem`, a container as `(value, keys, plans)`, or a constant."""
+        if value is None or isinstance(value, (str, bytes)):
+            return value
+        if isinstance(value, PerItem) or _is_plain_column(value):
+            return self._counted(value, path)
+        if isinstance(value, Padded) and len(shape_of(value.mask)) == 2:
+            return self._counted(_unpadded(value, path), path)
+        if framework_of(value) is not None or isinstance(value, (int, float, complex, np.generic)):
+            if not shape_of(value):
+                raise ValueError(f"{path} is a single number, so it has no rows. Leave it out of the batch.")
+            return self._counted(self.rows(value), path)
+        parts = _nested.members(value)
+        if parts is None:
+            raise TypeError(
+                f"{path} is of type {type(value).__name__}. Name the list that holds it in keep=."
+            )
+        _nested.check_depth(depth + 1, "batch")
+        plans = []
+        for key, child in zip(*parts, strict=True):
+            child_path = path + _nested.step(value, key)
+            if is_named(self._keep, value, key, depth):
+                plans.append(self._kept(child, child_path))
+            else:
+                plans.append(self._plan(child, child_path, depth + 1))
+        return value, parts[0], plans
+
+    def _kept(self, value: Any, path: str) -> PerItem | None:
+        if value is None:
+            return None
+        if framework_of(value) is not None and shape_of(value):
+            return self._counted(rows_of(value), path)
+        if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Sequence):
+            raise TypeError(
+                f"{path} is of type {type(value).__name__}; a kept field must be a sequence of B."
+            )
+        return self._counted(value, path)
+
+    def _counted(self, rows: Sequence[Any], path: str) -> PerItem:
+        self._first = self._first or (len(rows), path)
+        if len(rows) != self._first[0]:
+            raise ValueError(
+                f"{path} has {len(rows)} rows but {self._first[1]} has {self._first[0]}. Every field needs "
+                "one row per item; name a list of per-item values in keep=."
+            )
+        return PerItem(rows)
+
+    def _build(self, plan: Any, count: int) -> Sequence[Any]:
+        if isinstance(plan, PerItem):
+            return plan
+        if not isinstance(plan, tuple):
+            return [plan] * count
+        like, keys, plans = plan
+        rows = zip(*(self._build(child, count) for child in plans), strict=True) if plans else [()] * count
+        return [self.rebuild(like, keys, row) for row in rows]
+
+
+def _is_plain_column(value: Any) -> bool:
+    """Whether `value` is a list of strings, numbers or Nones, as other libraries' collate functions leave."""
+    if type(value) not in (list, tuple) or not value:
+        return False
+    return all(member is None or isinstance(member, (str, bytes, int, float, np.generic)) for member in value)
+
+
+def _unpadded(padded: Padded, path: str) -> list[Any]:
+    mask, shape = to_numpy(padded.mask).astype(bool), shape_of(padded.data)
+    if shape[:2] != mask.shape:
+        raise ValueError(f"{path}.data has shape {shape} but {path}.mask has {mask.shape}. Cut both alike.")
+    rows = take(reshape(padded.data, (mask.size, *shape[2:])), np.flatnonzero(mask))
+    return [rows[start:stop, ...] for start, stop in pairwise(offsets_of(mask.sum(axis=1)).tolist())]

@@ -1,0 +1,1 @@
+"""Replay buffers: a ring of rows under a slot policy."""

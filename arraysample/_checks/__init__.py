@@ -1,0 +1,1 @@
+"""Checks on arguments, and the errors that say what is wrong with one."""

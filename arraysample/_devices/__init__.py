@@ -1,0 +1,1 @@
+"""Memory, input conversion, locking and faults for each device."""

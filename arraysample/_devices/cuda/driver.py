@@ -1,0 +1,255 @@
+"""All that needs a CUDA driver: choosing device and stream, memory, launches, and DLPack."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ...kernels import cuda as kernels
+
+Raw = Any  # A cupy.ndarray.
+
+_INSTALL = 'Run `pip install "arraysample[cuda13]"`, or "arraysample[cuda12]" for a driver older than 580'
+_PTX = Path(kernels.__file__).parent / "ptx"
+_PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
+_MOST_STAGED = 2**26  # Bytes. CuPy never gives back the pinned memory that stages an upload.
+_SELECTED = contextlib.nullcontext()
+
+_functions: dict[tuple[int, str], Any] = {}  # By device and kernel name.
+# Events, each with objects whose memory a kernel may use until it is done.
+_parked: collections.deque[tuple[Any, object]] = collections.deque()
+_unparking = threading.Lock()
+_started = _forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = _started
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def _fork_error() -> RuntimeError:
+    return RuntimeError(
+        "CUDA cannot be used in a process that was forked after it started. Start workers with "
+        'multiprocessing_context="spawn", or use device="cpu" in them.'
+    )
+
+
+def _capture_error() -> RuntimeError:
+    return RuntimeError(
+        "arraysample cannot be captured in a CUDA graph: a replay would repeat the same draws, into freed "
+        "memory. Call it outside the capture, and copy its results into the graph's inputs."
+    )
+
+
+def _start() -> tuple[Any, int]:
+    """Return CuPy and the number of GPUs, or say what is missing."""
+    global _started
+    if _forked:
+        raise _fork_error()
+    try:
+        import cupy
+    except ImportError as error:
+        raise RuntimeError(f'device="cuda" needs CuPy. {_INSTALL}.') from error
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        if "cudaErrorInitializationError" in str(error):  # Another library started CUDA before a fork.
+            raise _fork_error() from error
+        raise RuntimeError(
+            f'device="cuda" needs an NVIDIA GPU, and a driver that suits the installed CuPy ({error}). '
+            'Install the driver and check it with `nvidia-smi`, or pass device="cpu".'
+        ) from error
+    _started = True
+    return cupy, count
+
+
+def _unpark() -> None:
+    if _parked and _unparking.acquire(blocking=False):
+        try:
+            while _parked and _parked[0][0].done:
+                _parked.popleft()
+        finally:
+            _unparking.release()
+
+
+class _Loans(threading.local):
+    """Other libraries' arrays that this thread's call in progress reads."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Raw] = []
+
+
+class Driver:
+    """One object's use of one GPU, on CuPy's current stream or, if `torch` is given, on torch's.
+
+    Work on the object's state goes between `begin` and `end`, one thread at a time, and so is ordered
+    whatever the streams. Work on a call's own inputs needs only `select`.
+    """
+
+    def __init__(self, ordinal: int | None, torch: Any = None) -> None:
+        self._pinned: list[Any] = []
+        self.cupy, count = _start()
+        self._cuda = self.cupy.cuda
+        self._torch = torch
+        self.ordinal: int = self._cuda.runtime.getDevice() if ordinal is None else ordinal
+        if self.ordinal >= count:
+            raise RuntimeError(
+                f'device is "cuda:{ordinal}", but only {count} GPUs are visible, from "cuda:0".'
+            )
+        self.empty = self.cupy.empty
+        self.zeros = self.cupy.zeros
+        self._loans = _Loans()
+        self._stream: Any = None  # That of the last call.
+        self._changed_streams = False
+        self._used: list[object] = []
+        with self.select():
+            self._finished = self._cuda.Event(disable_timing=True)
+
+    def __del__(self, parked: Any = _parked) -> None:
+        # Unlike device memory, pinned memory is reused at once, while a kernel may still report to it.
+        if self._pinned:
+            parked.append((self._finished, self._pinned))
+
+    def select(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which CuPy uses this device and the caller's stream."""
+        if _forked:
+            raise _fork_error()
+        stream = self._cuda.get_current_stream(self.ordinal)
+        # The public `current_stream` builds an object, at the cost of a launch. Triton reads it this way.
+        handle = self._torch._C._cuda_getCurrentRawStream(self.ordinal) if self._torch else stream.ptr
+        if handle != stream.ptr or self._cuda.runtime.getDevice() != self.ordinal:
+            return self._switch(stream, handle)
+        if stream.is_capturing():
+            raise _capture_error()
+        return _SELECTED
+
+    @contextlib.contextmanager
+    def _switch(self, stream: Any, handle: int) -> Iterator[None]:
+        if handle != stream.ptr:
+            stream = self._cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+        with self._cuda.Device(self.ordinal), stream:
+            if stream.is_capturing():
+                raise _capture_error()
+            yield
+
+    def begin(self) -> None:
+        """Order the selected stream after this object's earlier work."""
+        stream, last = self._cuda.get_current_stream(self.ordinal), self._stream
+        if last is not None and (stream.ptr != last.ptr or stream.ptr == _PER_THREAD_STREAM):
+            stream.wait_event(self._finished)
+            self._changed_streams = True
+        self._stream = stream
+
+    def end(self) -> None:
+        """Mark the end of a call's work, and keep alive what another stream could otherwise reuse."""
+        self._stream.record(self._finished)
+        loans = self._loans.arrays
+        if loans or self._used:
+            _parked.append(
+                (self._stream.record(self._cuda.Event(disable_timing=True)), [*loans, *self._used])
+            )
+            loans.clear()
+            self._used.clear()
+        _unpark()
+
+    @contextlib.contextmanager
+    def keeping_loans(self) -> Iterator[None]:
+        """Leave the arrays borrowed so far to a later `end`, since the kernel that reads them is to come."""
+        kept, self._loans.arrays = self._loans.arrays, []
+        try:
+            yield
+        finally:
+            self._loans.arrays += kept
+
+    def _note_use(self, arguments: tuple[Any, ...]) -> None:
+        # CuPy gives freed memory straight back to the stream that allocated it.
+        if self._changed_streams:
+            self._used.append(arguments)
+
+    def launch(self, name: str, blocks: int, threads: int, arguments: tuple[Any, ...]) -> None:
+        """Launch a PTX kernel. Python's ints and floats go as 64 bits, and None as a null pointer."""
+        function = _functions.get((self.ordinal, name))
+        if function is None:
+            module = self.cupy.RawModule(path=str(_PTX / f"{name}.ptx"))
+            function = _functions[self.ordinal, name] = module.get_function(name)
+        function((blocks,), (threads,), arguments)
+        self._note_use(arguments)
+
+    def apply(self, kernel: Any, *arguments: Any) -> None:
+        """Launch an ElementwiseKernel."""
+        kernel(*arguments, block_size=256)
+        self._note_use(arguments)
+
+    def wait(self) -> None:
+        self._stream.synchronize()
+
+    def copy(self, target: Raw, source: Raw) -> None:
+        """Broadcast and cast into a view of any strides."""
+        self.cupy.copyto(target, source, "unsafe")
+        self._note_use((target, source))
+
+    def upload(self, array: np.ndarray) -> Raw:
+        """Return a contiguous copy. The caller may change `array` at once."""
+        if array.nbytes <= _MOST_STAGED:
+            # CuPy stages the array in pinned memory, unless it is pinned already: then it reads it later.
+            return self.cupy.asarray(array if array.flags.owndata else array.copy(), order="C")
+        result = self.empty(array.shape, array.dtype)
+        result.set(array)
+        self._cuda.get_current_stream(self.ordinal).synchronize()
+        return result
+
+    def pinned_words(self, count: int) -> tuple[np.ndarray, Raw]:
+        """Return zeroed int64 in pinned memory, as the host and as kernels see them."""
+        pinned = self._cuda.alloc_pinned_memory(8 * count)
+        self._pinned.append(pinned)
+        words = np.frombuffer(pinned, np.int64, count)
+        words[:] = 0
+        # With unified addressing, which every 64-bit system has, kernels use the host's address.
+        memory = self._cuda.UnownedMemory(pinned.ptr, 8 * count, pinned, self.ordinal)
+        return words, self.cupy.ndarray((count,), np.int64, self._cuda.MemoryPointer(memory, 0))
+
+    def borrow(self, value: Any, source: str) -> Raw:
+        """Return an array of framework `source`, on this GPU, as CuPy's, ordered after what made it."""
+        if source == "cupy" and not self._torch:
+            return value
+        if source == "torch" and self._torch:
+            # We run on torch's own stream, so the tensor is as safe as with any of torch's operations.
+            return self.cupy.from_dlpack(self._torch.utils.dlpack.to_dlpack(value))
+        if source == "cupy":
+            producer = self._cuda.get_current_stream(self.ordinal)
+            with self.select():
+                consumer = self._cuda.get_current_stream(self.ordinal)
+                if consumer.ptr != producer.ptr:
+                    consumer.wait_event(producer.record())
+            array = value
+        elif source == "torch":
+            torch_cuda = sys.modules["torch"].cuda
+            with (
+                torch_cuda.device(self.ordinal),
+                self.select(),
+            ):  # torch exports only from its current device.
+                if torch_cuda.is_current_stream_capturing():
+                    raise _capture_error()
+                array = self.cupy.from_dlpack(value)
+        else:
+            with self.select():
+                array = self.cupy.from_dlpack(value)
+        self._loans.arrays.append(array)
+        return array
+
+    def to_torch(self, array: Raw) -> Any:
+        """Wrap an array that was made on torch's current stream, and so needs no ordering."""
+        return self._torch.from_dlpack(array.__dlpack__(stream=-1))

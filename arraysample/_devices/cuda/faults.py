@@ -1,0 +1,62 @@
+"""The exception for a call that a CUDA kernel rejected after it had returned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._checks.inputs import Bounds, describe_index, describe_value, no_mass_error
+from ...kernels.cuda.launcher import Fault
+from ...kernels.cuda.protocol import BAD_CAST
+from ...kernels.shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, TOO_FEW
+from ..fields import Field, survival_error
+
+# For each kernel function: the call as the user knows it, and the names of its indices and its values.
+_CALLS = {
+    "write": ("tree[indices] = values", "indices", "values"),
+    "read": ("tree[indices]", "indices", ""),
+    "read_shares": ("probabilities()", "indices", ""),
+    "reduce": ("reduce()", "", ""),
+    "search": ("search()", "", "prefix_sums"),
+    "sample": ("sample()", "", ""),
+    "sample_distinct": ("sample()", "", ""),
+    "sample_rows": ("sample()", "rows", ""),
+    "sample_ranges": ("sample()", "rows", ""),
+    "sample_excluding": ("sample()", "exclude", ""),
+    "add_slots": ("add()", "indices", "priorities"),
+    "remove_slots": ("remove()", "indices", ""),
+    "update_slots": ("update()", "indices", "priorities"),
+    "draw_slots": ("sample()", "", ""),
+    "append_items": ("add() or extend()", "", "priorities"),
+    "append_steps": ("add()", "", ""),
+    "check_filled": ("buffer[indices]", "indices", ""),
+}
+
+
+def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
+    """Return what the CPU would have raised, naming the call. Positions count through a flattened array."""
+    call, index_name, value_name = _CALLS[fault.function]
+    value, high = np.array([fault.value, fault.limit]).view(np.float64).tolist()
+    error: Exception
+    if fault.code == BAD_INDEX:
+        low = -1 if index_name == "exclude" else 0
+        error = describe_index(f"{index_name}[{fault.position}]", fault.value, index_name, fault.limit, low)
+    elif fault.code == BAD_RANGE:
+        position, end = divmod(fault.position, 2)
+        name = "stop" if end else "start"
+        error = describe_index(f"{name}[{position}]", fault.value, name, fault.limit)
+    elif fault.code == BAD_VALUE:
+        error = describe_value(f"{value_name}[{fault.position}]", value, Bounds(value_name, 0.0, high))
+    elif fault.code == BAD_CAST:
+        field = fields[fault.limit]
+        error = survival_error(f"{field.name}[{fault.position}]", value, field)
+    elif fault.code == TOO_FEW:
+        error = ValueError(f"Too few weights are above 0 for {fault.value} draws. Draw fewer.")
+    elif index_name == "exclude":
+        error = ValueError(
+            f"exclude[{fault.position}] lists every item of weight above 0, which leaves nothing to draw."
+        )
+    else:
+        error = no_mass_error()
+    return type(error)(f"The GPU rejected an earlier call, {call}, which changed nothing: {error}")

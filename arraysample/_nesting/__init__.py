@@ -1,0 +1,1 @@
+"""Taking containers apart and putting them back together."""

@@ -1,0 +1,1 @@
+"""Trees, samplers, and the policies that choose a buffer's slots."""

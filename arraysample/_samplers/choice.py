@@ -1,0 +1,113 @@
+"""`choice`: one weighted draw, with nothing kept."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays.frameworks import Array, ArrayLike, Framework, framework_of, gpu_of
+from .._checks.arguments import Size, shape_of
+from .._checks.inputs import check_item_limit, weight_bounds
+from .._devices.backend import Backend, Device, Raw, open_backend
+from .._state.stream import Seed, Stream
+from .alias import FINITE_WEIGHTS, AliasSampler, summable
+from .nodes import Nodes
+
+# Draws an item from which an alias table, slower to build and faster to draw from, beats a tree.
+_ALIAS_FROM = 1
+
+
+def choice(
+    weights: ArrayLike,
+    size: Size,
+    replace: bool = True,
+    *,
+    seed: Seed = None,
+    device: Device = None,
+    framework: Framework = None,
+) -> Array:
+    """Draw items in proportion to `weights`, which need not be normalised.
+
+    Weights `[n]` give shape `size`, and `[rows, n]` give `[rows, size]`. With `replace=False` each row
+    along the last axis holds distinct items, in the order drawn. `device` and `framework` default to
+    those of `weights`.
+
+    >>> choice([[0, 5, 0], [2, 0, 0]], 2)
+    array([[1, 1],
+           [0, 0]])
+    """
+    shape, count, width = shape_of(size)
+    check_item_limit(weights, "weights")
+    key, counter = Stream.from_seed(seed).position()
+    if device is None:
+        gpu = gpu_of(weights)
+        device = "cpu" if gpu is None else f"cuda:{gpu}"
+    backend = open_backend(device, _own_framework(weights) if framework is None else framework)
+    leaves = backend.floats(weights, FINITE_WEIGHTS)
+    if leaves.ndim not in (1, 2):
+        raise ValueError(f"weights has shape {leaves.shape}; pass [n] or [rows, n].")
+    if leaves.ndim == 1 and replace and count >= _ALIAS_FROM * leaves.size > 0:
+        sampler = AliasSampler(backend.get(leaves), device=device, framework=backend.framework, seed=seed)
+        return sampler.sample(shape)
+
+    tree = _tree_of(backend, leaves)
+    with backend.lock:
+        out = backend.empty(leaves.shape[:-1] + shape, np.int64)
+        kernels, flat = backend.kernels, out.ravel()
+        if out.size == 0:
+            return backend.export(out)
+        if leaves.ndim == 2:
+            rows, items = leaves.shape
+            width = count if replace else width
+            offsets = backend.put(np.arange(rows + 1, dtype=np.int64) * items)
+            drawn_rows = backend.put(np.arange(rows, dtype=np.int64).repeat(count // width))
+            fault = kernels.sample_ranges(
+                tree.values,
+                tree.meta,
+                tree.capacity,
+                offsets,
+                drawn_rows,
+                bool(replace),
+                True,
+                key,
+                counter,
+                width,
+                flat,
+            )
+        elif replace:
+            fault = kernels.sample(tree.values, tree.meta, key, counter, 0, flat)
+        else:
+            fault = kernels.sample_distinct(tree.values, tree.meta, key, counter, width, flat)
+        try:
+            backend.check()
+        except ValueError:  # The GPU's way to report the same fault.
+            fault = True
+        if fault:
+            raise _too_few(backend.get(leaves), 1 if replace else width)
+        return backend.export(out)
+
+
+def _own_framework(weights: Any) -> Framework:
+    source = framework_of(weights)
+    if source == "dlpack":
+        return weights.__array_namespace__() if hasattr(weights, "__array_namespace__") else None
+    return source
+
+
+def _tree_of(backend: Backend, leaves: Raw) -> Nodes:
+    capacity = max(leaves.size, 1)
+    bounds = weight_bounds("weights", capacity)
+    try:
+        return Nodes(backend, capacity, bounds, leaves)
+    except ValueError:
+        pass  # Either they are bad, and `summable` says how, or they are only very large.
+    return Nodes(backend, capacity, bounds, backend.put(summable(backend.get(leaves))))
+
+
+def _too_few(weights: np.ndarray, needed: int) -> ValueError:
+    counts = np.atleast_1d(np.count_nonzero(weights, axis=-1))
+    row = int(np.argmax(counts < needed))
+    label = f"weights[{row}]" if weights.ndim == 2 else "weights"
+    remedy = " Draw fewer, or pass replace=True." if counts[row] else ""
+    return ValueError(f"{label} has {counts[row]} weights above 0, but the draw needs {needed}.{remedy}")

@@ -1,0 +1,39 @@
+"""The arrays of one tree on a device."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._checks.inputs import Bounds, value_error
+from .._devices.backend import Backend, Raw
+from ..kernels.shared.layout import DEPTH, OFFSETS, SUM, plan_tree
+
+
+class Nodes:
+    """`values` and `meta` are the kernels' `nodes` and `meta`; `root` is the root's place in `values`."""
+
+    __slots__ = ("capacity", "meta", "root", "values")
+
+    def __init__(
+        self,
+        backend: Backend,
+        capacity: int,
+        bounds: Bounds,
+        leaves: Raw | None = None,
+        op: int = SUM,
+        least: bool = False,
+        words: dict[int, int] | None = None,
+    ) -> None:
+        """Build a tree that begins with `leaves`. `words` sets entries of `meta`."""
+        meta, length = plan_tree(capacity, op, backend.keeps_prefixes and op == SUM, least)
+        for word, value in (words or {}).items():
+            meta[word] = value
+        self.capacity = capacity
+        self.root = int(meta[OFFSETS + meta[DEPTH]])
+        with backend.lock:
+            self.meta = backend.put(meta)
+            self.values = backend.allocate(length, np.float64, zeroed=False)
+            given = backend.empty(0, np.float64) if leaves is None else leaves.ravel()
+            if backend.kernels.fill(self.values, self.meta, given, bounds.low, bounds.high):
+                raise value_error(leaves, bounds)
+            backend.check()

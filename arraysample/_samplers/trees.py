@@ -1,0 +1,282 @@
+"""Sum, min and max trees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .._arrays.frameworks import Array, ArrayLike, Framework
+from .._checks.arguments import Size, item_count, shape_of
+from .._checks.inputs import (
+    Bounds,
+    check_indices,
+    check_item_limit,
+    index_error,
+    no_mass_error,
+    value_error,
+    weight_bounds,
+)
+from .._devices.backend import Device, Raw, broadcast, open_backend, values_for
+from .._state.stateful import Seeded, State, Stateful, stored_array
+from .._state.stream import Seed, Stream
+from ..kernels.shared.layout import BAD_INDEX, MAX, MIN, NO_MASS, NONZERO, SUM
+from .nodes import Nodes
+
+_PREFIX_SUMS = Bounds("prefix_sums", 0.0, math.inf)  # The kernel knows the total.
+
+
+class Tree(Stateful):
+    """Leaves that can be set, read and combined over ranges."""
+
+    __slots__ = ()  # A subclass adds `_bounds` and `_nodes`: only one base of SumTree may have slots.
+
+    _OP: ClassVar[int]
+    _bounds: Bounds
+    _nodes: Nodes
+
+    def _set_up(self, capacity: int, leaves: ArrayLike = None, name: str = "values") -> None:
+        bounds = weight_bounds(name, capacity) if self._OP == SUM else Bounds(name, -math.inf, math.inf)
+        leaves = None if leaves is None else self._backend.floats(leaves, bounds)
+        self._nodes = Nodes(self._backend, capacity, bounds, leaves, self._OP)  # type: ignore[misc]
+        self._bounds = bounds._replace(name="values")  # type: ignore[misc]
+
+    def _snapshot(self) -> State:
+        return {"leaves": self._nodes.values[: self._nodes.capacity]}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        leaves = stored_array(state, "leaves", np.float64)
+        self._set_up(item_count(leaves.shape[0]), leaves[:], "leaves")
+
+    def _size_text(self) -> str:
+        return f"capacity={self.capacity}"
+
+    def _root(self) -> float:
+        with self._backend.lock:
+            return self._backend.item(self._nodes.values, self._nodes.root)
+
+    @property
+    def capacity(self) -> int:
+        """The number of leaves, which is also `len(tree)`."""
+        return self._nodes.capacity
+
+    def __len__(self) -> int:
+        return self._nodes.capacity
+
+    def __setitem__(self, indices: ArrayLike, values: ArrayLike) -> None:
+        """Set leaves to one value, or to an array of the indices' shape. Among duplicates the last wins."""
+        backend, bounds, capacity = self._backend, self._bounds, self._nodes.capacity
+        if type(indices) is slice:
+            indices = np.arange(*indices.indices(capacity))
+        indices = backend.indices(indices, "indices", capacity)
+        values = backend.floats(values, bounds)
+        if values.ndim == 1 == indices.ndim and len(values) == len(indices):
+            flat_indices, flat_values = indices, values
+        else:
+            flat_indices, flat_values = (
+                indices.ravel(),
+                values_for(backend, values, indices.shape, "values").ravel(),
+            )
+        with backend.lock:
+            nodes = self._nodes
+            fault = backend.kernels.write(
+                nodes.values, nodes.meta, flat_indices, flat_values, bounds.low, bounds.high
+            )
+        if fault:
+            raise (
+                index_error(indices, "indices", capacity)
+                if fault == BAD_INDEX
+                else value_error(values, bounds)
+            )
+
+    def __getitem__(self, indices: ArrayLike) -> Array:
+        """Return the leaves at `indices`: integers of any shape, or a slice."""
+        backend, capacity = self._backend, self._nodes.capacity
+        if type(indices) is slice:
+            indices = np.arange(*indices.indices(capacity))
+        indices = backend.indices(indices, "indices", capacity)
+        with backend.lock:
+            out = backend.empty(indices.shape, np.float64)
+            if backend.kernels.read(
+                self._nodes.values, self._nodes.capacity, -1, indices.ravel(), out.ravel()
+            ):
+                raise index_error(indices, "indices", capacity)
+            return backend.export(out)
+
+    def reduce(self, start: ArrayLike, stop: ArrayLike) -> Array:
+        """Combine the leaves from `start` up to, not including, `stop`. The two broadcast together.
+
+        An empty range (`start >= stop`) gives the value of an unset leaf.
+
+        >>> SumTree.from_weights([1, 2, 4]).reduce([0, 1, 2], 2)
+        array([3., 2., 0.])
+        """
+        backend, limit = self._backend, self._nodes.capacity + 1
+        starts, stops = backend.indices(start, "start", limit), backend.indices(stop, "stop", limit)
+        try:
+            shape = np.broadcast_shapes(starts.shape, stops.shape)
+        except ValueError:
+            raise ValueError(f"start has shape {starts.shape} but stop has {stops.shape}.") from None
+        ends = [
+            (end if end.shape == shape else broadcast(backend, end, shape)).ravel() for end in (starts, stops)
+        ]
+        with backend.lock:
+            out = backend.empty(shape, np.float64)
+            if backend.kernels.reduce(self._nodes.values, self._nodes.meta, *ends, out.ravel()):
+                check_indices(backend.get(starts), "start", limit)
+                raise index_error(stops, "stop", limit)
+            return backend.export(out)
+
+
+class _ExtremeTree(Tree):
+    __slots__ = ("_bounds", "_nodes")
+
+    def __init__(self, capacity: int, *, device: Device = "cpu", framework: Framework = None) -> None:
+        capacity = item_count(capacity)
+        self._backend = open_backend(device, framework)
+        self._set_up(capacity)
+
+
+class MinTree(_ExtremeTree):
+    """The minimum of `capacity` values, or of any range of them. Unset values are +inf; NaN is refused.
+
+    >>> tree = MinTree(4)
+    >>> tree[[0, 2]] = [3, 5]
+    >>> tree.min
+    3.0
+    """
+
+    __slots__ = ()
+    _KIND, _OP = "MinTree", MIN
+
+    @property
+    def min(self) -> float:
+        """The smallest value."""
+        return self._root()
+
+
+class MaxTree(_ExtremeTree):
+    """The maximum of `capacity` values, or of any range of them. Unset values are -inf; NaN is refused.
+
+    >>> tree = MaxTree(4)
+    >>> tree[[0, 2]] = [-3, -5]
+    >>> tree.max
+    -3.0
+    """
+
+    __slots__ = ()
+    _KIND, _OP = "MaxTree", MAX
+
+    @property
+    def max(self) -> float:
+        """The largest value."""
+        return self._root()
+
+
+class SumTree(Tree, Seeded):
+    """Weights that change: `capacity` of them, all 0 at first, with O(log n) updates and draws.
+
+    Every sum is recomputed from its children in float64, so it depends on the weights alone.
+
+    >>> tree = SumTree(4, seed=0)
+    >>> tree[[1, 3]] = [0.0, 2.5]
+    >>> tree.total, tree.sample(3)
+    (2.5, array([3, 3, 3]))
+    """
+
+    __slots__ = ("_bounds", "_nodes")
+    _KIND, _OP = "SumTree", SUM
+
+    def __init__(
+        self, capacity: int, *, device: Device = "cpu", framework: Framework = None, seed: Seed = None
+    ) -> None:
+        capacity = item_count(capacity)
+        self._stream = Stream.from_seed(seed)
+        self._backend = open_backend(device, framework)
+        self._set_up(capacity)
+
+    @classmethod
+    def from_weights(
+        cls, weights: ArrayLike, *, device: Device = "cpu", framework: Framework = None, seed: Seed = None
+    ) -> SumTree:
+        """Return a tree that holds a copy of the 1-D `weights`."""
+        check_item_limit(weights, "weights")
+        tree = object.__new__(cls)
+        tree._stream = Stream.from_seed(seed)
+        tree._backend = open_backend(device, framework)
+        leaves: Raw = tree._backend.floats(weights, weight_bounds("weights", 1))
+        if leaves.ndim != 1 or leaves.size == 0:
+            raise ValueError(f"weights has shape {leaves.shape}; pass a 1-D array of at least one weight.")
+        tree._set_up(leaves.size, leaves, "weights")
+        return tree
+
+    def _snapshot(self) -> State:
+        return {**super()._snapshot(), **self._stream.state()}
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._stream = Stream.from_state(state)
+        super()._restore(state)
+
+    @property
+    def total(self) -> float:
+        """The sum of the weights."""
+        return self._root()
+
+    @property
+    def count_nonzero(self) -> int:
+        """The number of weights above 0."""
+        with self._backend.lock:
+            return self._backend.item(self._nodes.meta, NONZERO)
+
+    def search(self, prefix_sums: ArrayLike) -> Array:
+        """Return the item that each prefix sum, from 0 to `total`, falls in. It never has weight 0.
+
+        >>> SumTree.from_weights([1, 0, 3]).search([0.5, 1.0])
+        array([0, 2])
+        """
+        backend = self._backend
+        targets = backend.floats(prefix_sums, _PREFIX_SUMS)
+        with backend.lock:
+            nodes = self._nodes
+            out = backend.empty(targets.shape, np.int64)
+            if out.ndim == 1:
+                fault = backend.kernels.search(nodes.values, nodes.meta, targets, out)
+            else:
+                fault = backend.kernels.search(nodes.values, nodes.meta, targets.ravel(), out.ravel())
+            if fault == NO_MASS:
+                raise no_mass_error()
+            if fault:
+                raise value_error(targets, _PREFIX_SUMS._replace(high=self.total))
+            return backend.export(out)
+
+    def sample(self, size: Size, replace: bool = True, stratified: bool = False) -> Array:
+        """Draw items in proportion to their weights. Each row along the last axis is a draw of its own.
+
+        With `replace=False` a row holds distinct items, as if each were removed once drawn. With
+        `stratified=True` it holds one item from each of `size[-1]` equal slices of the total, in order.
+
+        >>> SumTree.from_weights([1, 0, 1, 2]).sample(4, stratified=True)
+        array([0, 2, 3, 3])
+        """
+        shape, count, width = shape_of(size)
+        if stratified and not replace:
+            raise ValueError("stratified=True draws with replacement; drop it or replace=False.")
+        backend = self._backend
+        with backend.lock:
+            nodes = self._nodes
+            if count and not replace and width > self.count_nonzero:
+                raise ValueError(
+                    f"size asks for {width} distinct items, but only {self.count_nonzero} have a weight "
+                    "above 0. Draw fewer, or pass replace=True."
+                )
+            out = backend.empty(shape, np.int64)
+            if count:
+                draw = backend.kernels.sample if replace else backend.kernels.sample_distinct
+                key, counter = self._stream.position()
+                row = width if stratified or not replace else 0
+                if draw(nodes.values, nodes.meta, key, counter, row, out.ravel()):
+                    raise no_mass_error()
+                self._stream.counter += count
+            return backend.export(out)

@@ -1,0 +1,1 @@
+"""Random streams, state dicts and the file that holds one."""

@@ -1,0 +1,236 @@
+"""Devices, streams and lifetimes. The emulator raises if two streams touch memory in no defined order."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from arraysample import PrioritizedSampler, ReplayBuffer, SumTree, _cuda_driver, choice
+from tests.support.cuda import on_gpu
+from tests.support.emulator import KernelError, emulated_gpu
+from tests.support.helpers import run_python
+
+pytestmark = [pytest.mark.needs("cupy"), pytest.mark.emulator]
+
+
+@pytest.fixture
+def gpu():
+    with emulated_gpu(devices=2) as emulated:
+        yield emulated
+
+
+@pytest.fixture
+def cupy(gpu):
+    return sys.modules["cupy"]
+
+
+@pytest.fixture
+def torch(gpu, monkeypatch):
+    from tests.support.emulator.torch_double import Torch
+
+    monkeypatch.setitem(sys.modules, "torch", Torch())
+    return sys.modules["torch"]
+
+
+def test_without_cupy_the_error_names_the_extras(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(RuntimeError, match=r"needs CuPy.*arraysample\[cuda13\].*arraysample\[cuda12\]"):
+        SumTree(4, device="cuda")
+
+
+def test_without_a_gpu_the_error_names_the_driver():
+    script = """
+import arraysample
+try:
+    arraysample.SumTree(4, device="cuda")
+except RuntimeError as error:
+    print(error)
+"""
+    assert "needs an NVIDIA GPU, and a driver" in run_python("-c", script, CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_device_that_does_not_exist_is_refused(gpu):
+    with pytest.raises(RuntimeError, match='"cuda:2", but only 2 GPUs'):
+        SumTree(4, device="cuda:2")
+
+
+def test_a_forked_child_is_refused_and_the_parent_goes_on():
+    script = """
+import os
+from arraysample import SumTree
+from tests.support.emulator import emulated_gpu
+with emulated_gpu():
+    tree = SumTree.from_weights([0, 1], device="cuda")
+    if os.fork() == 0:
+        for call in (lambda: tree.sample(1), lambda: tree[[0]], lambda: SumTree(1, device="cuda")):
+            try:
+                call()
+            except RuntimeError as error:
+                print("spawn" in str(error), flush=True)
+        os._exit(0)
+    os.wait()
+    print(tree.total)
+"""
+    assert run_python("-c", script).split() == ["True", "True", "True", "1.0"]
+
+
+def test_a_fork_after_another_library_started_cuda_is_explained(cupy):
+    failure = cupy.cuda.runtime.CUDARuntimeError(3)
+    with (
+        mock.patch.object(cupy.cuda.runtime, "getDeviceCount", side_effect=failure),
+        pytest.raises(RuntimeError, match="forked"),
+    ):
+        SumTree(4, device="cuda")
+
+
+def test_an_object_keeps_its_device_and_leaves_the_current_one(cupy):
+    with cupy.cuda.Device(1):
+        buffer = ReplayBuffer(9, device="cuda")
+        indices = on_gpu(np.arange(2))
+    buffer.extend(on_gpu(np.arange(4.0)), 2.0)  # From the other GPU.
+    batch = buffer.sample(4)
+    buffer.update(batch, np.ones(4, np.float32))
+    assert "cuda:1" in repr(buffer) and batch.data.device.id == 1
+    assert buffer[indices].tolist() == [0, 1]
+    assert buffer.to("cuda:0").sample(1).data.device.id == cupy.cuda.runtime.getDevice() == 0
+
+
+def hop_between_streams(cupy):
+    tree = SumTree(9, device="cuda")
+    for value, stream in enumerate([cupy.cuda.Stream(), cupy.cuda.Stream(), cupy.cuda.get_current_stream()]):
+        with stream:
+            tree[[value]] = value + 1
+    assert tree.total == 6
+
+
+def test_a_new_stream_waits_for_the_old(cupy):
+    hop_between_streams(cupy)
+    with (
+        mock.patch("tests.support.emulator.streams.Stream.wait_event"),
+        pytest.raises(KernelError, match="two streams"),
+    ):
+        hop_between_streams(cupy)
+
+
+def test_graph_capture_is_refused_and_changes_nothing(cupy, torch):
+    trees = [SumTree.from_weights([1, 2], device="cuda", framework=name, seed=0) for name in (None, "torch")]
+    stream, indices = cupy.cuda.Stream(), torch.tensor([0])
+    stream.capturing = True
+    with stream, pytest.raises(RuntimeError, match="CUDA graph"):
+        trees[0].sample(3)
+    with torch.cuda.stream(stream):
+        for call in (lambda: trees[1].sample(3), lambda: trees[0][indices]):
+            with pytest.raises(RuntimeError, match="CUDA graph"):
+                call()
+    assert cupy.cuda.get_current_stream().ptr == 0
+    expected = SumTree.from_weights([1, 2], seed=0).sample(30).tolist()
+    assert trees[0].sample(30).tolist() == torch.to_list(trees[1].sample(30)) == expected
+
+
+def test_with_torch_a_step_runs_on_its_stream_without_a_copy(gpu, cupy, torch):
+    sampler = PrioritizedSampler(4, alpha=1, eps=0, device="cuda", framework="torch")
+    sampler.add([0, 1])
+    with torch.cuda.stream(cupy.cuda.Stream()):
+        priorities = torch.tensor(np.array([1, 3], np.float32), requires_grad=True)
+        counts = gpu.launches + 2, gpu.downloads
+        sampler.update(sampler.sample(2), priorities)
+        assert (gpu.launches, gpu.downloads) == counts
+        # A CuPy array belongs to CuPy's stream, which is still the default one.
+        assert torch.to_list(sampler.probabilities(on_gpu(np.arange(2)))) == [0.25, 0.75]
+    assert cupy.cuda.get_current_stream().ptr == 0
+
+
+def test_a_tensor_is_ordered_before_another_frameworks_stream(cupy, torch):
+    tree = SumTree(4, device="cuda:1")
+    with cupy.cuda.Device(1), torch.cuda.stream(cupy.cuda.Stream()):
+        values = torch.tensor(np.ones(4), requires_grad=True)
+        cupy.cuda.runtime.setDevice(0)
+        tree[:] = values
+    assert tree.total == 4
+
+
+class Foreign:
+    """An array of some other library, which could reuse the memory as soon as this is freed."""
+
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+
+def assert_lives_until_the_gpu_is_done(gpu, reference):
+    gc.collect()
+    assert reference() is not None
+    gpu.drain()
+    SumTree(1, device="cuda")  # Any later call lets go of it.
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.int8])  # Read by our kernel, or by a cast before it.
+def test_a_borrowed_input_outlives_its_kernels(gpu, dtype):
+    tree, values = SumTree(4, device="cuda"), Foreign(on_gpu(np.ones(4, dtype)))
+    reference = weakref.ref(values)
+    gpu.lagging = True
+    tree[:] = values
+    del values
+    assert_lives_until_the_gpu_is_done(gpu, reference)
+    assert tree.total == 4
+
+
+def test_the_report_outlives_its_object_and_its_kernels(gpu):
+    tree = SumTree(4, device="cuda")
+    reference = weakref.ref(tree._backend._driver._pinned[0])
+    gpu.lagging = True
+    tree[on_gpu(np.array([9]))] = 1
+    del tree
+    assert_lives_until_the_gpu_is_done(gpu, reference)
+
+
+def test_memory_used_on_a_second_stream_outlives_its_kernels(gpu, cupy):
+    tree = SumTree(4, device="cuda")
+    reference = weakref.ref(tree._nodes.values)
+    gpu.lagging = True
+    with cupy.cuda.Stream():
+        tree[0] = 1
+    del tree
+    assert_lives_until_the_gpu_is_done(gpu, reference)
+
+
+def test_a_large_upload_is_not_staged(gpu, monkeypatch):
+    tree = SumTree(100, device="cuda")
+    monkeypatch.setattr(_cuda_driver, "_MOST_STAGED", 80)
+    waits = gpu.downloads
+    tree[np.arange(10)] = np.arange(10)
+    assert gpu.downloads == waits
+    tree[np.arange(100)[::-1]] = 1
+    assert gpu.downloads == waits + 1 and tree.total == 100
+
+
+def test_borrowed_indices_outlive_the_write_that_follows_a_broadcast(gpu, monkeypatch):
+    tree, indices = SumTree(4, device="cuda"), Foreign(on_gpu(np.arange(4)))
+    reference, write = weakref.ref(indices), tree._backend.kernels.write
+
+    def write_late(*arguments):  # The GPU has finished the broadcast, but will not start the write yet.
+        gpu.lagging = True
+        return write(*arguments)
+
+    monkeypatch.setattr(tree._backend.kernels, "write", write_late)
+    tree[indices] = 1
+    del indices
+    assert_lives_until_the_gpu_is_done(gpu, reference)
+    assert tree.total == 4
+
+
+def test_choice_reads_its_weights_on_torchs_stream(cupy, torch):
+    with torch.cuda.stream(cupy.cuda.Stream()):
+        assert torch.to_list(choice([0, 1.0], 4, device="cuda", framework="torch")) == [1] * 4

@@ -1,0 +1,25 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from arraysample.integrations.ray._routing import Partition, split
+
+
+@given(st.integers(1, 100_000), st.integers(1, 70), st.integers(0, 100_000))
+def test_any_capacity_consecutive_items_fill_every_shard_exactly(capacity, shards, turn):
+    partition = Partition(capacity, min(shards, capacity))
+    owned = np.bincount(partition.owners(np.arange(capacity)))
+    assert len(owned) == partition.shards
+    assert np.ptp(owned) <= 1
+    assert np.bincount(partition.deal(turn, capacity)).tolist() == owned.tolist()
+
+
+def test_a_small_extend_reaches_at_most_two_of_many_shards():
+    partition = Partition(64_000_000, 64)
+    assert {len(set(partition.deal(turn, 256).tolist())) for turn in range(0, 100_000, 128)} == {1, 2}
+
+
+def test_no_fraction_falls_in_an_empty_shard():
+    owners, within = split(np.array([0, 0.125, 0.25, 1]), np.array([0, 1, 0, 3, 0.0]))
+    assert owners.tolist() == [1, 1, 3, 3]
+    np.testing.assert_allclose(within, [0, 0.5, 0, 1])

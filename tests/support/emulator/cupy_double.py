@@ -1,0 +1,218 @@
+"""Stand-ins for the CuPy calls that need a driver. All else, `cupy.ndarray` included, is CuPy's own.
+
+A call that is not replaced here fails for want of a driver, so nothing reaches a GPU unnoticed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import cupy
+import numpy as np
+
+from tests.support.emulator.compiler import KernelError
+from tests.support.emulator.gpu import Gpu, on_host
+from tests.support.emulator.memory import Loan, block_of, host_view, new_block, pointer_to
+from tests.support.emulator.streams import Event, Stream
+
+DLPACK_CUDA = 2
+_active: list[Gpu] = []
+
+
+def gpu() -> Gpu:
+    if not _active:
+        raise KernelError("an emulated kernel was used after its emulated GPU was closed")
+    return _active[-1]
+
+
+class Device:
+    def __init__(self, device: Any = None) -> None:
+        self.id = gpu().thread.device if device is None else int(device)
+        self._previous: list[int] = []
+
+    def __int__(self) -> int:
+        return self.id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Device) and other.id == self.id
+
+    def __enter__(self) -> Device:
+        self._previous.append(gpu().thread.device)
+        set_device(self.id)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self._previous.pop())
+
+
+def set_device(device: int) -> None:
+    if not 0 <= device < gpu().devices:
+        raise cupy.cuda.runtime.CUDARuntimeError(101)  # cudaErrorInvalidDevice
+    gpu().thread.device = device
+
+
+def new_stream(null: bool = False, non_blocking: bool = False) -> Stream:
+    return gpu().streams[0] if null else Stream(gpu())
+
+
+new_stream.from_external = lambda stream: gpu().streams[stream.__cuda_stream__()[1]]  # type: ignore[attr-defined]
+
+
+def raw_module(*, path: str) -> types.SimpleNamespace:
+    text = Path(path).read_text()
+
+    def get_function(name: str) -> Callable[..., None]:
+        if f".entry {name}(" not in text:
+            raise KernelError(f"{path} has no kernel {name}")
+        return lambda grid, block, arguments: gpu().launch_ptx(text, *grid, *block, arguments)
+
+    return types.SimpleNamespace(get_function=get_function)
+
+
+def allocate(size: int) -> cupy.cuda.MemoryPointer:
+    block = new_block(size)
+    return pointer_to(block, gpu().thread.device, block)
+
+
+def copyto(target: cupy.ndarray, source: Any, casting: str = "same_kind") -> None:
+    to, value = on_host([target, source])
+
+    def copy() -> None:
+        with np.errstate(all="ignore"):
+            np.copyto(to, value, casting)
+            # CuPy compiles with -ftz=true, so a cast between float32 and float64 loses float32 denormals.
+            if isinstance(value, np.ndarray) and {to.dtype.char, value.dtype.char} == {"f", "d"}:
+                np.copyto(to, 0, where=abs(to) < np.finfo(np.float32).tiny)
+
+    gpu().launch(copy, [target, source])
+
+
+def run_kernel(array: cupy.ndarray, kernel: Any, *arguments: Any, **options: Any) -> Any:
+    """CuPy hands every ElementwiseKernel and ufunc call to this hook of an argument, if there is one."""
+    if isinstance(kernel, cupy.ElementwiseKernel):
+        gpu().launch_elementwise(kernel, arguments, options.get("size"))
+        return arguments[-1]
+    if kernel.name in ("cupy_copy", "cupy_fill"):
+        copyto(arguments[1], arguments[0], "unsafe")
+        return arguments[1]
+    # Arithmetic in the manual's examples. NumPy finds the type of the result from empty operands.
+    ufunc, operands = getattr(np, kernel.name.removeprefix("cupy_")), on_host(arguments)
+    dtype = ufunc(*(np.empty(0, a.dtype) if isinstance(a, np.ndarray) else a for a in operands)).dtype
+    result = cupy.empty(np.broadcast_shapes(*map(np.shape, operands)), dtype)
+    gpu().launch(lambda: ufunc(*operands, out=host_view(result), **options), [*arguments, result])
+    return result
+
+
+def get(array: cupy.ndarray, stream: Stream | None = None, order: str = "C", *_: Any) -> np.ndarray:
+    stream = stream or gpu().current_stream()
+    with stream:
+        gpu().submit(lambda: None, [array])
+    stream.synchronize()
+    return np.array(host_view(array), order=order)
+
+
+def copy(array: cupy.ndarray, order: str = "C") -> cupy.ndarray:
+    """Copy to the current device, as CuPy does."""
+    result = cupy.empty(array.shape, array.dtype)
+    to, source = on_host([result, array])
+    gpu().launches += 1
+    gpu().submit(lambda: np.copyto(to, source), [result, array])
+    return result
+
+
+def new_array(value: Any, dtype: Any = None, order: str = "C") -> cupy.ndarray:
+    if isinstance(value, cupy.ndarray):
+        return copy(value).astype(dtype or value.dtype, copy=False)
+    host = np.asarray(value, dtype)
+    result = cupy.empty(host.shape, host.dtype.newbyteorder("="))
+    upload(result, host)
+    return result
+
+
+def upload(array: cupy.ndarray, host: np.ndarray) -> None:
+    to, staged = host_view(array), host.copy()
+    gpu().uploads += 1
+    gpu().submit(lambda: np.copyto(to, staged), [array])
+
+
+def asarray(value: Any, dtype: Any = None, order: str = "K") -> cupy.ndarray:
+    if isinstance(value, cupy.ndarray) and value.data.device_id == gpu().thread.device:
+        return value.astype(dtype or value.dtype, order=order, copy=False)
+    return new_array(value, dtype)
+
+
+def zeros(shape: Any, dtype: Any = float) -> cupy.ndarray:
+    result = cupy.empty(shape, dtype)
+    copyto(result.reshape(-1).view(np.uint8), 0)
+    return result
+
+
+def to_dlpack(array: cupy.ndarray, *, stream: int | None = None, **options: Any) -> cupy.ndarray:
+    """Order the consumer's stream. The array stands for its capsule, which no real consumer takes."""
+    if stream != -1:
+        consumer = gpu().streams[0 if stream in (None, 1) else stream]
+        consumer.wait_event(gpu().current_stream().record())
+    return array
+
+
+def from_dlpack(lender: Any) -> cupy.ndarray:
+    if lender.__dlpack_device__()[0] != DLPACK_CUDA:
+        raise TypeError("CPU arrays cannot be directly imported to CuPy.")
+    array = lender.__dlpack__(stream=gpu().current_stream().ptr or 1)
+    block = block_of(array)
+    start = pointer_to(block, array.data.device_id, Loan(lender, block)) + (array.data.ptr - block.ptr)
+    return cupy.ndarray(array.shape, array.dtype, start, array.strides)
+
+
+REPLACEMENTS: dict[Any, dict[str, Any]] = {
+    cupy: {
+        "RawModule": raw_module,
+        "array": new_array,
+        "asarray": asarray,
+        "copyto": copyto,
+        "from_dlpack": from_dlpack,
+        "zeros": zeros,
+    },
+    cupy.cuda: {
+        "Device": Device,
+        "Event": lambda disable_timing: Event(gpu()),
+        "Stream": new_stream,
+        "alloc_pinned_memory": new_block,
+        "get_current_stream": lambda device=-1: gpu().current_stream(),
+    },
+    cupy.cuda.runtime: {
+        "getDevice": lambda: gpu().thread.device,
+        "getDeviceCount": lambda: gpu().devices,
+        "setDevice": set_device,
+    },
+    cupy.ndarray: {
+        "__dlpack__": to_dlpack,
+        "__dlpack_device__": lambda array: (DLPACK_CUDA, array.data.device_id),
+        "copy": copy,
+        "device": property(lambda array: Device(array.data.device_id)),
+        "fill": lambda array, value: copyto(array, value, "unsafe"),
+        "get": get,
+        "set": upload,
+    },
+}
+
+
+@contextlib.contextmanager
+def installed(emulated: Gpu) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, replacements in REPLACEMENTS.items():
+            stack.enter_context(mock.patch.multiple(owner, **replacements))
+        hook = mock.patch.object(
+            cupy.ndarray, "__cupy_override_elementwise_kernel__", run_kernel, create=True
+        )
+        stack.enter_context(hook)
+        stack.callback(cupy.cuda.set_allocator, cupy.cuda.get_allocator())
+        cupy.cuda.set_allocator(allocate)
+        _active.append(emulated)
+        stack.callback(_active.pop)
+        yield

@@ -1,0 +1,97 @@
+"""The emulated GPU: a queue of work, and the counts that tests read."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+import numpy as np
+
+from tests.support.emulator import elementwise, ptx
+from tests.support.emulator.compiler import KernelError
+from tests.support.emulator.memory import block_of, host_view
+from tests.support.emulator.streams import Clock, Stream, merge
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.device = 0
+        self.streams: list[Stream] = []
+
+
+class Gpu:
+    """`downloads` counts every wait of the host, `uploads` every copy from it, `launches` all else.
+
+    With `lagging` set, work runs only once the host waits, as on a GPU that is far behind.
+    `edit` may rewrite the text of each PTX kernel, to plant a bug.
+    """
+
+    def __init__(self, devices: int, seed: int, edit: Callable[[str], str] | None) -> None:
+        self.devices = devices
+        self.edit = edit
+        self.lagging = False
+        self.downloads = self.uploads = self.launches = 0
+        self.submitted = self.finished = 0
+        self.elementwise_calls: set[tuple[cupy.ElementwiseKernel, elementwise.Types]] = set()
+        self.thread = _ThreadState()
+        self.streams: dict[int, Stream] = {}
+        self.host_clock: Clock = {}
+        self._null_stream = Stream(self, 0)
+        self._random = np.random.default_rng(seed)
+        self._queue: list[Callable[[], object]] = []
+        self.lock = threading.RLock()
+
+    def current_stream(self, device: int = -1) -> Stream:
+        return self.thread.streams[-1] if self.thread.streams else self._null_stream
+
+    def wait(self, stream: Stream) -> None:
+        with self.lock:
+            self.downloads += 1
+            merge(self.host_clock, stream.clock)
+            self.drain()
+
+    def drain(self) -> None:
+        while self._queue:
+            self.finished += 1
+            self._queue.pop(0)()
+
+    def submit(self, work: Callable[[], object], arguments: Sequence[Any]) -> None:
+        """Queue `work`, which uses the arrays among `arguments`, on the current stream."""
+        with self.lock:
+            self.current_stream().touch(
+                block_of(a) for a in arguments if isinstance(a, cupy.ndarray) and a.size
+            )
+            self.submitted += 1
+            self._queue.append(work)
+            if not self.lagging:
+                self.drain()
+
+    def launch(self, work: Callable[[], object], arguments: Sequence[Any]) -> None:
+        if any(isinstance(a, cupy.ndarray) and a.data.device_id != self.thread.device for a in arguments):
+            raise KernelError("a kernel was given an array of another device than the current one")
+        self.launches += 1
+        self.submit(work, arguments)
+
+    def launch_ptx(self, text: str, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        kernel = ptx.kernel_from(self.edit(text) if self.edit else text)
+        views, seed = on_host(arguments), self._seed()
+        self.launch(lambda: kernel.run(blocks, threads, views, seed), arguments)
+
+    def launch_elementwise(
+        self, kernel: cupy.ElementwiseKernel, arguments: Sequence[Any], size: int | None
+    ) -> None:
+        types, arrays, count = elementwise.prepare(kernel, on_host(arguments), size)
+        seed = self._seed()
+        self.elementwise_calls.add((kernel, types))
+        self.launch(lambda: elementwise.run(kernel, types, arrays, count, seed), arguments)
+
+    def _seed(self) -> int:
+        return int(self._random.integers(2**62))
+
+
+def on_host(arguments: Sequence[Any]) -> list[Any]:
+    if any(isinstance(argument, np.ndarray) for argument in arguments):
+        raise KernelError("a kernel was given a NumPy array")
+    return [host_view(a) if isinstance(a, cupy.ndarray) else a for a in arguments]

@@ -1,0 +1,78 @@
+"""Streams and events that track which work is ordered before which, with vector clocks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from tests.support.emulator.compiler import KernelError
+from tests.support.emulator.memory import Block
+
+if TYPE_CHECKING:
+    from tests.support.emulator.gpu import Gpu
+
+Clock = dict[int, int]  # For each stream, how much of its work is known to come first.
+_handles = itertools.count(0x1000)
+
+
+def merge(clock: Clock, other: Clock) -> None:
+    for stream, ticks in other.items():
+        clock[stream] = max(clock.get(stream, 0), ticks)
+
+
+class Event:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.clock: Clock = {}
+        self.launches = 0
+
+    @property
+    def done(self) -> bool:
+        return self.gpu.finished >= self.launches
+
+
+class Stream:
+    """Like a non-blocking stream, it waits for no other unless told to."""
+
+    def __init__(self, gpu: Gpu, ptr: int | None = None) -> None:
+        self.gpu = gpu
+        self.ptr = next(_handles) if ptr is None else ptr
+        self.clock: Clock = {}
+        self.capturing = False
+        gpu.streams[self.ptr] = self
+
+    def __enter__(self) -> Stream:
+        self.gpu.thread.streams.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.gpu.thread.streams.pop()
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.ptr
+
+    def is_capturing(self) -> bool:
+        return self.capturing
+
+    def record(self, event: Event | None = None) -> Event:
+        event = event or Event(self.gpu)
+        with self.gpu.lock:
+            event.clock, event.launches = dict(self.clock), self.gpu.submitted
+        return event
+
+    def wait_event(self, event: Event) -> None:
+        with self.gpu.lock:
+            merge(self.clock, event.clock)
+
+    def synchronize(self) -> None:
+        self.gpu.wait(self)
+
+    def touch(self, blocks: Iterable[Block]) -> None:
+        """Note that the next work on this stream uses `blocks`, and refuse a race with another stream."""
+        merge(self.clock, self.gpu.host_clock)
+        now = self.clock[self.ptr] = self.clock.get(self.ptr, 0) + 1
+        for block in blocks:
+            if block.last_use is not None and self.clock.get(block.last_use[0], 0) < block.last_use[1]:
+                raise KernelError("two streams use the same memory, and neither waits for the other")
+            block.last_use = self.ptr, now
