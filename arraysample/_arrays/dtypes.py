@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 def is_inexact(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" or "float" in dtype.name
+
+
+def float_limits(dtype: np.dtype) -> np.finfo:
+    return (sys.modules["ml_dtypes"] if is_extension(dtype) else np).finfo(dtype)
 
 
 def as_dtype(spelling: Any) -> np.dtype:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
+
+import numpy as np
 
 MAX_DEPTH = 64
 
@@ -30,6 +33,13 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
         names = [field.name for field in dataclasses.fields(value)]
         return names, [getattr(value, name) for name in names]
     return None
+
+
+def frame_columns(value: Any) -> dict[Any, np.ndarray] | None:
+    """Return a pandas frame's columns by label, each in its own dtype, or None for anything else."""
+    if not isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+        return None
+    return {label: np.asarray(column) for label, column in value.items()}
 
 
 def new_dataclass(cls: type, names: Iterable[str], children: Iterable[Any]) -> Any:
