@@ -15,8 +15,6 @@ parser.add_argument(
 )
 parser.add_argument("--dialogues", help="a JSON Lines file for the packer; default: synthetic dialogues")
 arguments = parser.parse_args()
-if set(arguments.sections) - set(SECTIONS):
-    parser.error(f"the sections are {', '.join(SECTIONS)}")
 
 # These are read at import.
 os.environ.update(dict.fromkeys(("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 MAX_ITEMS = 2**31 - 1
 
-Size = int | tuple[int, ...]
+Integer = int | np.integer
+Size = Integer | Sequence[Integer]
 
 
 def integer(value: Any, name: str) -> int:

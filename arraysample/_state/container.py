@@ -126,7 +126,8 @@ def read_file(path: PathLike, classes: Iterable[type[Stateful]], device: Device,
             raise ValueError(f"{path} holds a {header['class']}, from a newer release. Upgrade arraysample.")
         if header["format"] > cls._FORMAT:
             raise ValueError(
-                f"{path} has format {header['format']}, which is newer than {cls._FORMAT}. Upgrade arraysample."
+                f"{path} has format {header['format']}, which is newer than {cls._FORMAT}. "
+                "Upgrade arraysample."
             )
         with _damage_as_value_error(path, Exception):
             arrays = {name.removesuffix(".npy"): _StoredArray(archive, name) for name in archive.namelist()}

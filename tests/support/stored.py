@@ -1,6 +1,6 @@
 """Every other public class and result type that can be stored, and what each does when it is used.
 
-`python -m tests.support.stored GROUP FOLDER` writes a group's fixtures, with the results that the release gave.
+`python -m tests.support.stored GROUP FOLDER` writes a group's fixtures, and their results.
 Write "core" with the oldest NumPy, whose pickles every later one reads.
 """
 
