@@ -2,6 +2,7 @@
 
 from . import _released
 from ._arrays.interop import convert
+from ._batching.bins import Bins
 from ._batching.collate.api import collate, collate_timesteps
 from ._batching.collate.inverse import decollate
 from ._batching.packer import Packer
@@ -18,6 +19,7 @@ from ._samplers.trees import MaxTree, MinTree, SumTree
 __all__ = [
     "AliasSampler",
     "Batch",
+    "Bins",
     "Draw",
     "MaxTree",
     "MinTree",

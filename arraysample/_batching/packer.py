@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.frameworks import Array, ArrayLike
 from .._nesting.containers import MAX_DEPTH
-from .plans import checked_lengths, offsets_of
-from .sequences import Sequences
+from . import arrow
+from .lengths import checked_lengths
+from .plans import offsets_of
+from .sequences import Sequences, attributes_but
 from .stacking import Origin, chain, concatenate, lengths_of, rows_of
 
 _LEVELS = ("dialog", "round", "word")
@@ -18,7 +21,6 @@ _LEVELS = ("dialog", "round", "word")
 class Packer:
     """The shape of a batch of nested lists, such as dialogues of rounds of words.
 
-    `levels` names each depth, outermost first. Any list may be empty, and an array may stand for a list.
     Only lengths are kept, so one packer serves every feature that is nested in the same way.
 
     >>> dialogs = [[[1, 2], [], [3]], [[4]]]
@@ -29,24 +31,46 @@ class Packer:
     array([2, 0, 1, 1])
     >>> packer.sequences("word", per="dialog").lengths
     array([3, 1])
+
+    Args:
+        dialogs: Lists nested as deep as `levels` has names. Any list may be empty, and an array may stand
+            for a list. An Arrow list array, which must hold no null, is read through its offsets.
+        levels: A name for each depth, outermost first: by default "dialog", "round" and "word".
     """
 
-    def __init__(self, dialogs: Any, levels: Sequence[str] = _LEVELS) -> None:
-        self._levels = _checked_levels(levels)
-        self._lengths: list[np.ndarray] = []
-        self._sequences: dict[tuple[int, int], Sequences] = {}
-        nodes, origin = [dialogs], Origin(lambda _: "dialogs")
-        for depth in range(len(self._levels)):
+    def __init__(self, dialogs: ArrayLike, levels: Sequence[str] = _LEVELS) -> None:
+        names, lengths = _checked_levels(levels), []
+        lists = _Lists([dialogs], Origin(lambda _: "dialogs"))
+        for depth in range(len(names)):
             if depth:
-                nodes, origin = chain(map(rows_of, nodes)), origin.inside(self._lengths[-1])
-            self._lengths.append(checked_lengths(lengths_of(nodes, set(map(type, nodes)), origin), "dialogs"))
+                lists = lists.inner()
+            lengths.append(checked_lengths(lists.lengths, "dialogs"))
+        lists.refuse_null_members()
+        self._set_up(names, lengths)
+
+    def _set_up(self, levels: tuple[str, ...], lengths: list[np.ndarray]) -> None:
+        self._levels = levels
+        self._lengths = lengths  # Of the lists that hold each level's entries. The first is the batch itself.
+        self._sequences: dict[tuple[int, int], Sequences] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The two keys are those that the first release stored, so one reader serves both.
+        return {**attributes_but(self, "_sequences"), "_levels": self._levels, "_lengths": self._lengths}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._set_up(state["_levels"], state["_lengths"])
 
     @classmethod
-    def from_lengths(cls, lengths: Iterable[Any], levels: Sequence[str] = _LEVELS) -> Packer:
+    def from_lengths(cls, lengths: Iterable[ArrayLike], levels: Sequence[str] = _LEVELS) -> Packer:
         """Build a packer from the lengths at each level but the last, outermost first.
 
         >>> Packer.from_lengths([[3, 1], [2, 0, 1, 1]])
         <Packer: 2 dialog, 4 round, 4 word>
+
+        Args:
+            lengths: One array for each level but the last, with the number of members of each of its entries.
+            levels: A name for each depth, outermost first: by default "dialog", "round" and "word".
         """
         names = _checked_levels(levels)
         arrays = [checked_lengths(level, f"lengths[{depth}]") for depth, level in enumerate(lengths)]
@@ -62,32 +86,41 @@ class Packer:
                     f"{arrays[depth - 1].sum()}. Pass one length for each {names[depth]}."
                 )
         packer = cls.__new__(cls)
-        packer._levels, packer._lengths, packer._sequences = names, [np.array([len(arrays[0])]), *arrays], {}
+        packer._set_up(names, [np.array([len(arrays[0])]), *arrays])
         return packer
 
     def __repr__(self) -> str:
         counts = zip(self._lengths, self._levels, strict=True)
         return f"<Packer: {', '.join(f'{lengths.sum()} {name}' for lengths, name in counts)}>"
 
-    def flatten(self, dialogs: Any, level: str) -> Any:
+    def flatten(self, dialogs: ArrayLike, level: str) -> Array:
         """Return one array with a row for each entry at `level`.
 
-        `dialogs` must be nested as the packer is, down to that level; what lies deeper becomes the rows'
-        further axes. Arrays stay in their framework, with their gradients, and numbers become NumPy.
+        Arrays stay in their framework, with their gradients. Numbers and Arrow arrays become NumPy.
 
         >>> Packer([[[1, 2], [3]], [[4]]]).flatten([[0.5, 1.5], [2.5]], "round")
         array([0.5, 1.5, 2.5])
+
+        Args:
+            dialogs: Lists, arrays or an Arrow list array, nested as the packer is down to `level`. What lies
+                deeper becomes the rows' further axes.
+            level: The name of the level whose entries become the rows.
         """
         last = self._depth(level, "level")
-        nodes, origin = [dialogs], Origin(lambda _: "dialogs", f"Give every {level} one shape.")
-        for depth in range(last):
-            self._check_lengths(lengths_of(nodes, set(map(type, nodes)), origin), depth, origin)
-            nodes, origin = chain(map(rows_of, nodes)), origin.inside(self._lengths[depth])
-        self._check_lengths(lengths_of(nodes, set(map(type, nodes)), origin), last, origin)
-        return concatenate(nodes, origin, self._lengths[last])
+        lists = _Lists([dialogs], Origin(lambda _: "dialogs", f"Give every {level} one shape."))
+        for depth in range(last + 1):
+            if depth:
+                lists = lists.inner()
+            self._check_lengths(lists.lengths, depth, lists.origin)
+        return lists.members()
 
     def sequences(self, level: str, per: str) -> Sequences:
-        """Return the rows of `level` as one sequence for each entry of the outer level `per`."""
+        """Return the rows of one level as a sequence for each entry of an outer one.
+
+        Args:
+            level: The name of the level whose entries are the rows.
+            per: The name of any level outside it.
+        """
         inner, outer = self._depth(level, "level"), self._depth(per, "per")
         if outer >= inner:
             raise ValueError(f"per is {per!r}; it must come before {level!r} in the levels {self._levels}.")
@@ -111,6 +144,46 @@ class Packer:
                 f"{origin.name(index)} has length {lengths[index]} but the packer was built for "
                 f"{expected[index]}. Pass data that is nested in the same way, or build a new Packer."
             )
+
+
+class _Lists:
+    """All the lists at one depth: a Python list of lists and arrays, or one Arrow column of lists."""
+
+    def __init__(self, lists: list[Any] | arrow.Column, origin: Origin) -> None:
+        self.origin = origin
+        self._column: arrow.Column | None = None  # All members of the lists, if Arrow holds them.
+        if not isinstance(lists, list):
+            self.lengths, self._column = arrow.opened(lists, origin)
+        elif len(lists) == 1 and arrow.is_arrow_type(type(lists[0])):
+            self.lengths, self._column = np.array([len(lists[0])]), lists[0]
+        else:
+            types = set(map(type, lists))
+            if any(map(arrow.is_arrow_type, types)):
+                lists = [self._without_arrow(value, index) for index, value in enumerate(lists)]
+                types = set(map(type, lists))
+            self.lengths, self._lists = lengths_of(lists, types, origin), lists
+
+    def inner(self) -> _Lists:
+        """Return the members, which must be lists too."""
+        members = chain(map(rows_of, self._lists)) if self._column is None else self._column
+        return _Lists(members, self.origin.inside(self.lengths))
+
+    def members(self) -> Array:
+        """Return the members as the rows of a fresh array."""
+        if self._column is None:
+            return concatenate(self._lists, self.origin, self.lengths)
+        rows = arrow.rows_of_column(self._column, self.origin.inside(self.lengths))
+        return rows if rows.flags.writeable else rows.copy()  # Arrow's own memory is read-only.
+
+    def refuse_null_members(self) -> None:
+        if self._column is not None:
+            arrow.checked(self._column, self.origin.inside(self.lengths))
+
+    def _without_arrow(self, value: Any, index: int) -> Any:
+        if not arrow.is_arrow_type(type(value)):
+            return value
+        origin = self.origin._replace(name=lambda row: f"{self.origin.name(index)}[{row}]")
+        return arrow.as_list_or_array(value, origin)
 
 
 def _checked_levels(levels: Sequence[str]) -> tuple[str, ...]:

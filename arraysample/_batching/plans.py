@@ -3,34 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-
-from .._arrays.host import to_numpy
-from .._checks.arguments import MAX_ITEMS
-from .stacking import as_array
-
-
-def checked_lengths(lengths: Any, name: str) -> np.ndarray:
-    """Return an int64 copy of one non-negative length per sequence."""
-    array = as_array(lengths, name)
-    if len(array.shape) != 1:
-        raise ValueError(f"{name} has shape {tuple(array.shape)}; it must hold one length per sequence.")
-    if array.shape[0] > MAX_ITEMS:
-        raise ValueError(f"{name} holds {array.shape[0]} sequences; the limit is {MAX_ITEMS}.")
-    array = to_numpy(array)
-    if not array.size:
-        return np.empty(0, np.int64)
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"{name} has dtype {array.dtype}; lengths must be integers.")
-    if array.min() < 0:
-        index = int(array.argmin())
-        raise ValueError(f"{name}[{index}] is {array[index]}; lengths must be non-negative.")
-    # The first test keeps the sum from wrapping around.
-    if int(array.max()) > MAX_ITEMS or array.sum(dtype=np.int64) > MAX_ITEMS:
-        raise ValueError(f"{name} adds up to more than {MAX_ITEMS} rows. Split the batch.")
-    return array.astype(np.int64)
 
 
 def padding_mask(lengths: np.ndarray, multiple: int) -> np.ndarray:
@@ -44,6 +18,25 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
+    """Return `range(start, start + length)` for each pair, one after another."""
+    offsets = offsets_of(lengths)
+    joined = np.repeat(starts - offsets[:-1], lengths)
+    joined += np.arange(offsets[-1])
+    return joined
+
+
+def longest_first(lengths: np.ndarray) -> np.ndarray:
+    """Return the order of falling length, with ties in their given order."""
+    # NumPy sorts 16-bit keys by radix, so two stable passes order any lengths in linear time.
+    longest = lengths.max(initial=0)
+    shortfall = longest - lengths
+    order = np.argsort(shortfall.astype(np.uint16), kind="stable")
+    if longest >> 16:
+        order = order[np.argsort((shortfall[order] >> 16).astype(np.uint16), kind="stable")]
+    return order
+
+
 def _inverse(permutation: np.ndarray) -> np.ndarray:
     inverse = np.empty_like(permutation)
     inverse[permutation] = np.arange(len(permutation))
@@ -53,10 +46,10 @@ def _inverse(permutation: np.ndarray) -> np.ndarray:
 class _lazy:
     """`functools.cached_property` without the lock, which before Python 3.12 a fork could inherit held."""
 
-    def __init__(self, build: Callable[[Any], np.ndarray]) -> None:
+    def __init__(self, build: Callable[[Plans], np.ndarray]) -> None:
         self._build = build
 
-    def __get__(self, plans: Any, owner: type | None = None) -> np.ndarray:
+    def __get__(self, plans: Plans, owner: type | None = None) -> np.ndarray:
         return plans.__dict__.setdefault(self._build.__name__, self._build(plans))
 
 
@@ -76,16 +69,11 @@ class Plans:
 
     @_lazy
     def positions(self) -> np.ndarray:
-        return np.arange(self.total) - np.repeat(self.offsets[:-1], self.lengths)
+        return ranges(0, self.lengths)
 
     @_lazy
     def sorted_indices(self) -> np.ndarray:
-        # NumPy sorts 16-bit keys by radix, so two stable passes order any lengths in linear time.
-        shortfall = self.longest - self.lengths
-        order = np.argsort(shortfall.astype(np.uint16), kind="stable")
-        if self.longest >> 16:
-            order = order[np.argsort((shortfall[order] >> 16).astype(np.uint16), kind="stable")]
-        return order
+        return longest_first(self.lengths)
 
     @_lazy
     def unsorted_indices(self) -> np.ndarray:

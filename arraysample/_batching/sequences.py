@@ -6,33 +6,41 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.frameworks import framework_of
+from .._arrays.frameworks import Array, ArrayLike, framework_of
 from .._arrays.host import to_numpy
 from .._arrays.native import is_traced, place, reshape, spread, take
-from .._checks.arguments import item_count
-from .plans import Plans, checked_lengths, padding_mask
-from .stacking import as_array
+from .._checks.arguments import Integer, item_count
+from .bins import Bins
+from .lengths import Fill, checked_lengths, counted, flat_rows, lengths_between
+from .plans import Plans, padding_mask
 
 
 class Padded(NamedTuple):
-    """Sequences padded to one length: `data` is `[B, L, ...]`, and `mask`, `[B, L]`, is False on padding."""
+    """Sequences padded to one length.
 
-    data: Any
-    mask: Any
+    Args:
+        data: The rows of each sequence, with padding, `[B, L, ...]`.
+        mask: True on the sequences' own rows and False on padding, `[B, L]`.
+    """
+
+    data: Array
+    mask: Array
 
 
 class Packed(NamedTuple):
     """The fields of torch's `PackedSequence`, for the other frameworks.
 
-    `data` holds every sequence's first row, longest sequence first, then every second row, and so on.
-    `batch_sizes` counts the rows of each step; it is a NumPy array, so that it can drive a Python loop.
-    `sorted_indices` and its inverse `unsorted_indices` number only the sequences that are not empty.
+    Args:
+        data: Every sequence's first row, longest sequence first, then every second row, and so on.
+        batch_sizes: The number of rows in each step. It is a NumPy array, so that it can drive a Python loop.
+        sorted_indices: The sequences, longest first. Only those that are not empty are numbered.
+        unsorted_indices: The inverse of `sorted_indices`.
     """
 
-    data: Any
-    batch_sizes: Any
-    sorted_indices: Any
-    unsorted_indices: Any
+    data: Array
+    batch_sizes: np.ndarray
+    sorted_indices: Array
+    unsorted_indices: Array
 
 
 class Sequences:
@@ -47,11 +55,34 @@ class Sequences:
     array([[7, 0],
            [0, 0],
            [8, 9]])
+
+    Args:
+        lengths: The number of rows in each sequence, `[B]`. Their sum is called `total` below.
     """
 
-    def __init__(self, lengths: Any) -> None:
+    def __init__(self, lengths: ArrayLike) -> None:
         self._plans = Plans(checked_lengths(lengths, "lengths"))
         self._copies: dict[str, np.ndarray] = {}
+
+    @classmethod
+    def from_offsets(cls, offsets: ArrayLike) -> Sequences:
+        """Build the sequences from their bounds, as a CSR matrix or an Arrow list array keeps them.
+
+        >>> Sequences.from_offsets([0, 2, 2, 5]).lengths
+        array([2, 0, 3])
+
+        Args:
+            offsets: 0 and then the end of each sequence, `[B + 1]`. They must not fall.
+        """
+        return cls(lengths_between(offsets))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**attributes_but(self, "_plans", "_copies"), "lengths": self._plans.lengths}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # The first release pickled its plans, in place of the lengths.
+        Sequences.__init__(self, vars(self).pop("lengths") if "lengths" in state else self._plans.lengths)
 
     def __len__(self) -> int:
         """Return the number of sequences."""
@@ -90,27 +121,41 @@ class Sequences:
         """The inverse of `sorted_indices`: each sequence's rank."""
         return self._copy_of("unsorted_indices")
 
-    def expand(self, per_sequence: Any) -> Any:
+    def expand(self, per_sequence: ArrayLike) -> Array:
         """Repeat each sequence's entry once for each of its rows.
 
         >>> Sequences([2, 0, 1]).expand([10, 11, 12])
         array([10, 10, 12])
+
+        Args:
+            per_sequence: One entry for each sequence, `[B, ...]`.
         """
         return take(self._per_sequence(per_sequence), self._plans.owners)
 
-    def sort(self, per_sequence: Any) -> Any:
-        """Order one entry per sequence longest first, with ties in their given order."""
+    def sort(self, per_sequence: ArrayLike) -> Array:
+        """Order one entry per sequence longest first, with ties in their given order.
+
+        Args:
+            per_sequence: One entry for each sequence, `[B, ...]`.
+        """
         return take(self._per_sequence(per_sequence), self._plans.sorted_indices)
 
-    def unsort(self, per_sequence: Any) -> Any:
-        """Undo `sort`."""
+    def unsort(self, per_sequence: ArrayLike) -> Array:
+        """Undo `sort`.
+
+        Args:
+            per_sequence: One entry for each sequence, longest first, `[B, ...]`.
+        """
         return take(self._per_sequence(per_sequence), self._plans.unsorted_indices)
 
-    def pack(self, rows: Any) -> Any:
+    def pack(self, rows: ArrayLike) -> Packed:
         """Order the rows step by step, for an RNN, leaving out empty sequences.
 
         A torch tensor gives the `PackedSequence` of `pack_sequence(..., enforce_sorted=False)`, with ties
-        kept in order. Any other array gives a `Packed`.
+        kept in order. Any other array gives a `Packed`, which has the same fields.
+
+        Args:
+            rows: One row for each element of every sequence, `[total, ...]`.
         """
         plans = self._plans
         data = take(self._rows(rows, "rows"), plans.pack)
@@ -124,8 +169,12 @@ class Sequences:
             data, torch.from_numpy(plans.batch_sizes.copy()), order, inverse
         )
 
-    def unpack(self, packed: Any) -> Any:
-        """Undo `pack`, given a `PackedSequence`, a `Packed` or only its data."""
+    def unpack(self, packed: Packed | ArrayLike) -> Array:
+        """Undo `pack`.
+
+        Args:
+            packed: A `PackedSequence`, a `Packed`, or only its data, `[total, ...]`.
+        """
         plans = self._plans
         if not hasattr(packed, "batch_sizes"):
             return take(self._rows(packed, "packed"), plans.unpack)
@@ -138,17 +187,27 @@ class Sequences:
             return take(data, self._unpack_plan(to_numpy(packed.sorted_indices)))
         return take(data, plans.unpack)
 
-    def pad(self, rows: Any, value: Any = 0, multiple: int = 1) -> Padded:
+    def pad(self, rows: ArrayLike, value: Fill = 0, multiple: Integer = 1) -> Padded:
         """Lay the rows out as `[B, L, ...]`, with L the greatest length rounded up to `multiple`.
 
-        A `value` that the rows' dtype cannot hold raises `ValueError`.
+        Args:
+            rows: One row for each element of every sequence, `[total, ...]`.
+            value: What the padding holds, 0 by default.
+            multiple: What L must be a multiple of, 1 by default.
+
+        Raises:
+            ValueError: The rows' dtype cannot hold `value`.
         """
-        rows = self._rows(rows, "rows")
+        rows = self._rows(rows, "rows", value)
         mask = padding_mask(self._plans.lengths, item_count(multiple, "multiple"))
         return Padded(spread(rows, mask, value, "value"), place(mask, rows))
 
-    def unpad(self, padded: Any) -> Any:
-        """Undo `pad`, given a `Padded` or any `[B, L, ...]` array that is long enough."""
+    def unpad(self, padded: Padded | ArrayLike) -> Array:
+        """Undo `pad`.
+
+        Args:
+            padded: A `Padded`, or any `[B, L, ...]` array that is long enough and is padded on the right.
+        """
         plans = self._plans
         data = self._per_sequence(padded.data if isinstance(padded, Padded) else padded, "padded")
         if len(data.shape) < 2 or data.shape[1] < plans.longest:
@@ -161,19 +220,41 @@ class Sequences:
             raise ValueError("padded.mask does not fit these lengths. Unpad with the Sequences that padded.")
         return take(reshape(data, (mask.size, *data.shape[2:])), np.flatnonzero(mask))
 
-    def drop_empty(self, per_sequence: Any) -> Any:
-        """Keep the entries of the sequences that `pack` keeps, as for an RNN's initial states."""
+    def drop_empty(self, per_sequence: ArrayLike) -> Array:
+        """Keep the entries of the sequences that `pack` keeps, as for an RNN's initial states.
+
+        Args:
+            per_sequence: One entry for each sequence, `[B, ...]`.
+        """
         return take(self._per_sequence(per_sequence), self._plans.nonempty)
 
-    def fill_empty(self, per_nonempty_sequence: Any, value: Any = 0) -> Any:
+    def fill_empty(self, per_nonempty_sequence: ArrayLike, value: Fill = 0) -> Array:
         """Undo `drop_empty`, with `value` for the empty sequences, as for an RNN's final states.
 
         >>> Sequences([2, 0, 1]).fill_empty([10, 12], value=-1)
         array([10, -1, 12])
+
+        Args:
+            per_nonempty_sequence: One entry for each sequence that has rows, along the first axis.
+            value: What the empty sequences get, 0 by default. The entries' dtype must be able to hold it.
         """
         count = len(self._plans.nonempty)
-        entries = _counted(per_nonempty_sequence, "per_nonempty_sequence", count, "non-empty sequence")
+        entries = counted(per_nonempty_sequence, "per_nonempty_sequence", count, "non-empty sequence", value)
         return spread(entries, self._plans.lengths > 0, value, "value")
+
+    def bins(self, width: Integer, split: bool = False) -> Bins:
+        """Plan how to fit the sequences, each whole and in order, into rows of one width.
+
+        >>> Sequences([2, 3, 1]).bins(4).pack([1, 2, 3, 4, 5, 6])
+        array([[3, 4, 5, 6],
+               [1, 2, 0, 0]])
+
+        Args:
+            width: The number of rows in a bin, such as a model's context length.
+            split: Cut a sequence that is longer than `width` into full pieces and a remainder. By default
+                such a sequence raises `ValueError`.
+        """
+        return Bins(self._plans.lengths, width, split)
 
     def _copy_of(self, name: str) -> np.ndarray:
         # The plans must not be open to writes, and torch warns about read-only arrays.
@@ -181,11 +262,11 @@ class Sequences:
             self._copies[name] = getattr(self._plans, name).copy()
         return self._copies[name]
 
-    def _per_sequence(self, value: Any, name: str = "per_sequence") -> Any:
-        return _counted(value, name, self._plans.count, "sequence")
+    def _per_sequence(self, value: ArrayLike, name: str = "per_sequence") -> Array:
+        return counted(value, name, self._plans.count, "sequence")
 
-    def _rows(self, value: Any, name: str) -> Any:
-        return _counted(value, name, self._plans.total, "element of every sequence")
+    def _rows(self, value: ArrayLike, name: str, fill: Fill = 0) -> Array:
+        return flat_rows(value, name, self._plans.total, fill)
 
     def _unpack_plan(self, order: np.ndarray) -> np.ndarray:
         """Return the plan for another order of equally long sequences, as torch's unstable sort gives."""
@@ -198,15 +279,10 @@ class Sequences:
         return plans.unpack + np.repeat(np.argsort(order) - plans.packed_unsorted_indices, lengths)
 
 
-def _counted(value: Any, name: str, count: int, unit: str) -> Any:
-    array = as_array(value, name)
-    if not len(array.shape) or array.shape[0] != count:
-        raise ValueError(
-            f"{name} has shape {tuple(array.shape)} but needs {count} rows. "
-            f"Pass one row per {unit}, along the first axis."
-        )
-    return array
+def attributes_but(obj: object, *names: str) -> dict[str, Any]:
+    """Return what a user or a subclass has set on `obj`, which a pickle must keep."""
+    return {name: value for name, value in vars(obj).items() if name not in names}
 
 
-def _differs(given: Any, expected: np.ndarray) -> bool:
+def _differs(given: Array | None, expected: np.ndarray) -> bool:
     return given is not None and not is_traced(given) and not np.array_equal(to_numpy(given), expected)

@@ -1,0 +1,191 @@
+"""Whole sequences fitted into rows of one width, for training without padding."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays.frameworks import Array, ArrayLike
+from .._arrays.native import reshape, spread, take
+from .._checks.arguments import Integer, item_count
+from .._checks.inputs import check_indices, host_integers
+from ..kernels.cpu.bins import best_fit, copy_runs, group
+from .lengths import Fill, checked_lengths, counted, flat_rows
+from .plans import longest_first, offsets_of, ranges
+
+
+class _Layout(NamedTuple):
+    """The pieces of some bins, bin by bin. A piece is a sequence, or a part of one that was split."""
+
+    width: int
+    total: int  # The flat rows of all sequences, also of those in other bins.
+    whole: bool  # Whether every one of those rows lies here exactly once.
+    bounds: np.ndarray  # Bin i holds the pieces from bounds[i] to bounds[i + 1].
+    starts: np.ndarray  # Each piece's first flat row.
+    lengths: np.ndarray
+    owners: np.ndarray
+
+
+class Bins:
+    """A plan that fits whole sequences into rows of one width, as `Sequences.bins` returns it.
+
+    The plan is best-fit decreasing: longest first, each sequence goes to the fullest bin that has room. In a
+    bin the sequences lie longest first, and padding comes last. An empty sequence lies nowhere. The plan
+    takes memory for each sequence, not for each row.
+
+    >>> bins = Bins([2, 3, 1, 1], width=4)
+    >>> bins.pack([1, 2, 3, 4, 5, 6, 7])
+    array([[3, 4, 5, 6],
+           [1, 2, 7, 0]])
+    >>> bins.owners
+    array([[ 1,  1,  1,  2],
+           [ 0,  0,  3, -1]])
+
+    Args:
+        lengths: The number of rows in each sequence, `[B]`.
+        width: The number of rows in a bin.
+        split: Cut a sequence that is longer than `width` into full pieces and a remainder. By default such
+            a sequence raises `ValueError`.
+    """
+
+    def __init__(self, lengths: ArrayLike, width: Integer, split: bool = False) -> None:
+        self._layout = _fitted(checked_lengths(lengths, "lengths"), item_count(width, "width"), split)
+
+    def __len__(self) -> int:
+        """Return the number of bins."""
+        return len(self._layout.bounds) - 1
+
+    def __repr__(self) -> str:
+        return f"<Bins: {self._layout.lengths.sum()} rows in {len(self)} bins of {self._layout.width}>"
+
+    def __getstate__(self) -> dict[str, object]:
+        return self._layout._asdict()
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self._layout = _Layout._make(state[name] for name in _Layout._fields)
+
+    def __getitem__(self, indices: ArrayLike | slice) -> Bins:
+        """Return the plan for some bins alone. It packs from the same flat rows, and reads only its own.
+
+        >>> Bins([2, 3, 1, 1], width=4)[[1]].pack([1, 2, 3, 4, 5, 6, 7])
+        array([[1, 2, 7, 0]])
+
+        Args:
+            indices: The bins, in the order wanted: a slice, or integers of any shape, which are flattened.
+                One integer gives a plan of one bin.
+        """
+        layout, count = self._layout, len(self)
+        if isinstance(indices, slice):
+            chosen = np.arange(*indices.indices(count))
+        else:
+            chosen = host_integers(indices, "indices")
+            check_indices(chosen, "indices", count)
+            chosen = chosen.ravel()
+        counts = layout.bounds[chosen + 1] - layout.bounds[chosen]
+        pieces = ranges(layout.bounds[chosen], counts)
+        part = Bins.__new__(Bins)
+        part._layout = layout._replace(
+            whole=layout.whole and len(chosen) == count and bool(np.bincount(chosen, minlength=count).all()),
+            bounds=offsets_of(counts),
+            starts=layout.starts[pieces],
+            lengths=layout.lengths[pieces],
+            owners=layout.owners[pieces],
+        )
+        return part
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The sequence that each place belongs to, and -1 in padding: `[len(bins), width]`, made anew."""
+        return self._spread(np.repeat(self._layout.owners, self._layout.lengths), -1)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each place's position in its piece, and 0 in padding: `[len(bins), width]`, made anew."""
+        return self._spread(ranges(0, self._layout.lengths), 0)
+
+    def pack(self, rows: ArrayLike, value: Fill = 0) -> Array:
+        """Lay the rows out as `[len(bins), width, ...]`, in their own framework and with gradients.
+
+        Args:
+            rows: One row for each element of every sequence, `[total, ...]`, also for a plan of some bins.
+            value: What the padding holds, 0 by default.
+
+        Raises:
+            ValueError: The rows' dtype cannot hold `value`.
+        """
+        layout = self._layout
+        rows = flat_rows(rows, "rows", layout.total, value)
+        if not isinstance(rows, np.ndarray):
+            return self._spread(take(rows, ranges(layout.starts, layout.lengths)), value)
+        if rows.dtype.hasobject or not rows.flags.c_contiguous:
+            # NumPy's `take` would first copy all of a strided array, however few rows it is asked for.
+            return self._spread(rows[ranges(layout.starts, layout.lengths)], value)
+        binned = np.empty((len(self), layout.width, *rows.shape[1:]), rows.dtype)
+        binned[...] = spread(rows[:0], np.zeros(1, bool), value, "value")
+        size = rows.itemsize * math.prod(rows.shape[1:])
+        runs = layout.starts * size, layout.lengths * size, self._places() * size
+        copy_runs(rows.reshape(-1).view(np.uint8), *runs, binned.reshape(-1).view(np.uint8))
+        return binned
+
+    def unpack(self, binned: ArrayLike) -> Array:
+        """Undo `pack`, and return the flat rows in their first order.
+
+        Args:
+            binned: An array of shape `[len(bins), width, ...]`, such as a model's output for packed tokens.
+
+        Raises:
+            ValueError: This plan does not hold every bin exactly once.
+        """
+        layout = self._layout
+        if not layout.whole:
+            raise ValueError(
+                "Only a whole plan can unpack, and this one was cut from another by indexing. For the rows "
+                "of these bins, take binned[bins.owners >= 0]."
+            )
+        if isinstance(binned, list) and not binned and not len(self):  # An empty list has no second axis.
+            binned = np.empty((0, layout.width), np.int64)
+        data = counted(binned, "binned", len(self), "bin")
+        if tuple(data.shape[1:2]) != (layout.width,):
+            raise ValueError(
+                f"binned has shape {tuple(data.shape)} but the bins have width {layout.width}. "
+                "Pass an array of shape [bins, width, ...]."
+            )
+        order = np.argsort(layout.starts)
+        flat = reshape(data, (len(self) * layout.width, *data.shape[2:]))
+        return take(flat, ranges(self._places()[order], layout.lengths[order]))
+
+    def _places(self) -> np.ndarray:
+        """Return where each piece starts, counted through all bins."""
+        layout = self._layout
+        before = offsets_of(layout.lengths)
+        padding_before = np.arange(len(self)) * layout.width - before[layout.bounds[:-1]]
+        return before[:-1] + np.repeat(padding_before, np.diff(layout.bounds))
+
+    def _spread(self, rows: Array, value: Fill) -> Array:
+        """Pad rows that already lie in the order of the pieces."""
+        layout = self._layout
+        filled = np.diff(offsets_of(layout.lengths)[layout.bounds])
+        return spread(rows, np.arange(layout.width) < filled[:, None], value, "value")
+
+
+def _fitted(lengths: np.ndarray, width: int, split: bool) -> _Layout:
+    if not split and lengths.max(initial=0) > width:
+        index = lengths.argmax()
+        raise ValueError(
+            f"Sequence {index} has {lengths[index]} rows but width is {width}. Raise width, or pass "
+            "split=True to cut such sequences into pieces."
+        )
+    offsets, counts = offsets_of(lengths), -(-lengths // width)
+    owners = np.repeat(np.arange(len(lengths)), counts)
+    starts = offsets[owners] + ranges(0, counts) * width
+    sizes = np.diff(starts, append=offsets[-1])
+
+    falling = longest_first(sizes)
+    bins, order = np.empty_like(falling), np.empty_like(falling)
+    best_fit(sizes[falling], width, np.empty_like(falling), np.empty_like(falling), bins)
+    bounds = offsets_of(np.bincount(bins))
+    group(bins, bounds.copy(), order)
+    order = falling[order]
+    return _Layout(width, int(offsets[-1]), True, bounds, starts[order], sizes[order], owners[order])

@@ -1,0 +1,91 @@
+"""The lengths, offsets and rows that users pass for ragged sequences, checked."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._arrays.frameworks import Array, ArrayLike
+from .._arrays.host import to_numpy
+from .._checks.arguments import MAX_ITEMS
+from .arrow import is_arrow_type, rows_of_column
+from .stacking import Origin, as_array, is_leaf
+
+Fill = complex | str | np.generic  # What padding holds.
+
+
+def checked_lengths(lengths: ArrayLike, name: str, any_total: bool = False) -> np.ndarray:
+    """Return an int64 copy of one non-negative length per sequence."""
+    array = _integers(lengths, name, "lengths", "one length per sequence")
+    if array.min(initial=0) < 0:
+        index = int(array.argmin())
+        raise ValueError(f"{name}[{index}] is {array[index]}; lengths must be non-negative.")
+    # The first test keeps the sum from wrapping around.
+    if int(array.max(initial=0)) > MAX_ITEMS or (not any_total and array.sum(dtype=np.int64) > MAX_ITEMS):
+        raise ValueError(f"{name} adds up to more than {MAX_ITEMS} rows. Split the batch.")
+    return array.astype(np.int64)
+
+
+def lengths_between(offsets: ArrayLike) -> np.ndarray:
+    """Return the lengths of the sequences that `offsets` bound."""
+    form = "0 and then the end of each sequence"
+    bounds = _integers(offsets, "offsets", "offsets", form)
+    if not bounds.size:
+        raise ValueError(f"offsets is empty; it must hold {form}.")
+    if bounds[0]:
+        raise ValueError(
+            f"offsets[0] is {bounds[0]}; offsets must hold {form}. For a slice of longer offsets, pass "
+            "offsets - offsets[0], and use rows[offsets[0]:offsets[-1]]."
+        )
+    falls = bounds[1:] < bounds[:-1]
+    if falls.any():
+        index = int(falls.argmax()) + 1
+        raise ValueError(
+            f"offsets[{index}] is {bounds[index]}, less than the one before it; offsets must not fall. "
+            "For lengths, call Sequences(lengths)."
+        )
+    return checked_lengths(np.diff(bounds), "offsets")
+
+
+def counted(value: ArrayLike, name: str, count: int, unit: str, fill: Fill = 0) -> Array:
+    """Return `value` as an array of `count` rows, one per `unit`. `fill` is what will be put beside them."""
+    array = _array(value, name)
+    if not len(array.shape) or array.shape[0] != count:
+        raise ValueError(
+            f"{name} has shape {tuple(array.shape)} but needs {count} rows. "
+            f"Pass one row per {unit}, along the first axis."
+        )
+    # An empty list has no dtype, so it must not be the reason why a fraction or an infinity is refused.
+    untyped = not count and isinstance(value, (list, tuple))
+    return np.empty(0) if untyped and isinstance(fill, float) and not fill.is_integer() else array
+
+
+def flat_rows(value: ArrayLike, name: str, count: int, fill: Fill = 0) -> Array:
+    return counted(value, name, count, "element of every sequence", fill)
+
+
+def _array(value: ArrayLike, name: str) -> Array:
+    if is_arrow_type(type(value)):
+        return rows_of_column(value, Origin(lambda index: f"{name}[{index}]"))
+    return as_array(value, name)
+
+
+def _integers(value: ArrayLike, name: str, noun: str, form: str) -> np.ndarray:
+    """Return a 1-D array of integers on the host. It may alias `value`."""
+    is_column = isinstance(value, Sequence) or hasattr(value, "__array__")  # As pandas and datasets give.
+    if is_column and not (
+        is_leaf(value) or is_arrow_type(type(value)) or isinstance(value, (str, list, range))
+    ):
+        value = list(value) if isinstance(value, Sequence) else np.asarray(value)
+    array = _array(value, name)
+    if len(array.shape) != 1:
+        raise ValueError(f"{name} has shape {tuple(array.shape)}; it must hold {form}.")
+    if array.shape[0] > MAX_ITEMS:
+        raise ValueError(f"{name} holds {array.shape[0]} sequences; the limit is {MAX_ITEMS}.")
+    array = to_numpy(array)
+    if not array.size:
+        return np.empty(0, np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{name} has dtype {array.dtype}; {noun} must be integers.")
+    return array
