@@ -1,123 +1,173 @@
-"""A weighted sampler for torch's DataLoader."""
+"""Samplers for torch's DataLoader: indices by weight, and batches by length."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import zlib
+from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from .._arrays.frameworks import ArrayLike
-from .._checks.arguments import whole_number
+from .._batching.lengths import checked_lengths
+from .._batching.plans import longest_first
+from .._checks.arguments import Integer, item_count, whole_number
 from .._samplers.alias import AliasSampler, weight_vector
 from .._samplers.trees import SumTree
-from .._state.stateful import FORMAT
-from .._state.stream import Seed, seed_sequence
+from .._state.stream import Seed
+from ._epochs import EpochSampler
 
-__all__ = ["WeightedSampler"]
-
-_CHUNK = 4096  # Indices turned into Python integers at a time.
+__all__ = ["TokenBatchSampler", "WeightedSampler"]
 
 
-class WeightedSampler(torch.utils.data.Sampler):
+class WeightedSampler(EpochSampler[int]):
     """`WeightedRandomSampler` and `DistributedSampler` in one, with no limit of 2**24 items.
 
     Each epoch is one draw of `num_samples`, the same on every rank; rank r takes every `world_size`-th
-    index from r on. Both default to `torch.distributed`'s. Each iteration is the next epoch, unless
-    `set_epoch` says otherwise.
+    index from r on. Each iteration is the next epoch, unless `set_epoch` says otherwise.
+
+    Accelerate and Lightning divide a sampler among the processes themselves. Under them pass
+    `rank=0, world_size=1`, or it is divided twice and most of each epoch is lost.
 
     >>> list(WeightedSampler([0, 1, 0], 6, rank=1, world_size=2))
     [1, 1, 1]
+
+    Args:
+        weights: One finite, non-negative weight for each item of the dataset, `[N]`.
+        num_samples: The indices in an epoch, over all ranks. A rank gets `num_samples // world_size`.
+        replacement: Whether an index may come up more than once in an epoch. It may by default.
+        seed: Decides every epoch's draw, on which `torch.manual_seed` has no effect. It is 0 by default, and
+            must be the same on every rank. None takes a fresh one, in a single process only.
+        rank: This process's number. The default is `torch.distributed`'s, or else 0.
+        world_size: The number of processes. The default is `torch.distributed`'s, or else 1.
     """
+
+    _FORMAT = 1
 
     def __init__(
         self,
         weights: ArrayLike,
-        num_samples: int,
+        num_samples: Integer,
         replacement: bool = True,
         *,
         seed: Seed = 0,
-        rank: int | None = None,
-        world_size: int | None = None,
+        rank: Integer | None = None,
+        world_size: Integer | None = None,
     ) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if distributed else 1
-        self._world_size = whole_number(world_size, "world_size", 1)
-        if rank is None and not distributed and self._world_size > 1:
-            raise ValueError(
-                f"world_size is {world_size} but torch.distributed is not initialised. Pass rank=."
-            )
-        if rank is None:
-            rank = torch.distributed.get_rank() if distributed else 0
-        self._rank = whole_number(rank, "rank", most=self._world_size - 1)
-        if seed is None and self._world_size > 1:
-            raise ValueError(
-                "seed is None, so the ranks would split different draws. Pass them the same seed."
-            )
-        self._seed = int(seed_sequence(seed).generate_state(1, np.uint64).view(np.int64)[0])
+        super().__init__(seed, rank, world_size)
         self._num_samples = whole_number(num_samples, "num_samples")
         self._source: AliasSampler | SumTree
         if replacement:
             self._source = AliasSampler(weights)
         else:
             self._source = tree = SumTree.from_weights(weight_vector(weights))
-            if num_samples > tree.count_nonzero:
+            if self._num_samples > tree.count_nonzero:
                 raise ValueError(
                     f"num_samples is {num_samples}, but only {tree.count_nonzero} weights are above 0. "
                     "Draw fewer, or pass replacement=True."
                 )
-        self._next = (0, 0)  # The epoch that the next iteration runs, and the indices that it skips.
-        self._running: list[int] | None = None  # The latest iteration's epoch and indices yielded.
 
     def __len__(self) -> int:
         return self._num_samples // self._world_size
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make `epoch` the next one. If a loaded state is part way through that epoch, it resumes there."""
-        epoch = whole_number(epoch, "epoch")
-        self._next = self._next if epoch == self._next[0] else (epoch, 0)
-        self._running = None
-
-    def __iter__(self) -> Iterator[int]:
-        # A generator, so an epoch begins at its first index: DataLoader may call iter() twice.
-        epoch, skipped = self._next
-        self._next = (epoch + 1, 0)
-        self._running = progress = [epoch, skipped]
-        source = self._source
-        source.reseed(np.random.SeedSequence(self._seed % 2**64, spawn_key=(epoch,)))
-        count = self._num_samples
+    def _entries(self, seed: np.random.SeedSequence, skipped: int) -> Iterator[int]:
+        source, count = self._source, self._num_samples
+        source.reseed(seed)
         drawn = source.sample(count, replace=False) if isinstance(source, SumTree) else source.sample(count)
-        own = drawn[self._rank :: self._world_size][: len(self)]
-        for start in range(skipped, len(own), _CHUNK):
-            for index in own[start : start + _CHUNK].tolist():
-                progress[1] += 1
-                yield index
-        if self._running is progress:
-            self._running = None
+        # A memoryview makes each Python integer only when it is reached.
+        return iter(memoryview(drawn[self._rank :: self._world_size][skipped : len(self)]))
 
-    def state_dict(self) -> dict[str, int]:
-        """Return the seed, the epoch and how many of its indices were yielded, prefetched ones included."""
-        epoch, yielded = self._running or self._next
-        sizes = {"num_samples": self._num_samples, "world_size": self._world_size}
-        return {"format": FORMAT, "seed": self._seed, "epoch": epoch, "yielded": yielded, **sizes}
+    def _sizes(self) -> dict[str, int]:
+        return {"num_samples": self._num_samples}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration continue where `state` was taken."""
-        if set(state) != set(self.state_dict()) or state["format"] != FORMAT:
+
+class TokenBatchSampler(EpochSampler[list[int]]):
+    """A `batch_sampler` that puts items of like length together, so that little of a batch is padding.
+
+    An epoch holds each index exactly once over all ranks, and every rank and epoch has the same number of
+    batches. The order of the batches, and of equally long items, is shuffled anew for each epoch. Each
+    iteration is the next epoch, unless `set_epoch` says otherwise.
+
+    Accelerate divides the batches among the processes itself. Under it pass `rank=0, world_size=1`, or they
+    are divided twice and most of each epoch is lost. Lightning cannot divide them: keep the defaults, and
+    pass `use_distributed_sampler=False` to its `Trainer`.
+
+    >>> sorted(TokenBatchSampler([2, 8, 3, 7, 1], max_tokens=16))
+    [[1, 3], [2, 0, 4]]
+
+    Args:
+        lengths: The number of tokens in each item of the dataset, `[N]`.
+        max_tokens: The most that a batch's number of items times its greatest length may be.
+        seed: Decides every epoch's order, on which `torch.manual_seed` has no effect. It is 0 by default, and
+            must be the same on every rank. None takes a fresh one, in a single process only.
+        rank: This process's number. The default is `torch.distributed`'s, or else 0.
+        world_size: The number of processes. The default is `torch.distributed`'s, or else 1.
+
+    Raises:
+        ValueError: An item is longer than `max_tokens`, or there are too few items to give every rank the
+            same number of batches.
+    """
+
+    _FORMAT = 1
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        max_tokens: Integer,
+        *,
+        seed: Seed = 0,
+        rank: Integer | None = None,
+        world_size: Integer | None = None,
+    ) -> None:
+        super().__init__(seed, rank, world_size)
+        self._max_tokens = item_count(max_tokens, "max_tokens")
+        self._lengths = lengths = checked_lengths(lengths, "lengths", any_total=True)
+        if lengths.max(initial=0) > self._max_tokens:
+            index = lengths.argmax()
             raise ValueError(
-                f"This is not a WeightedSampler's state of format {FORMAT}: its keys are {list(state)}."
+                f"lengths[{index}] is {lengths[index]} but max_tokens is {self._max_tokens}. Raise "
+                "max_tokens, or shorten or leave out such items."
             )
-        for name, own in (("num_samples", self._num_samples), ("world_size", self._world_size)):
-            if state["yielded"] and state[name] != own:
-                raise ValueError(
-                    f"The state is part way through an epoch with {name}={state[name]}, not {own}. Use "
-                    "set_epoch to begin an epoch instead."
-                )
-        position = (
-            whole_number(state["epoch"], "epoch"),
-            whole_number(state["yielded"], "yielded", most=len(self)),
+        sizes = _batch_sizes(np.sort(lengths)[::-1], self._max_tokens)
+        self._bounds = np.cumsum([0, *_evened_out(sizes, self._world_size)])
+        self._checksum = zlib.crc32(lengths.astype("<i8").data)
+
+    def __len__(self) -> int:
+        return (len(self._bounds) - 1) // self._world_size
+
+    def _entries(self, seed: np.random.SeedSequence, skipped: int) -> Iterator[list[int]]:
+        # NumPy keeps a bit generator's stream across its versions, but not that of `Generator.permutation`.
+        bits, bounds = np.random.Philox(seed), self._bounds
+        shuffled, batches = (
+            np.argsort(bits.random_raw(count), kind="stable")
+            for count in (len(self._lengths), len(bounds) - 1)
         )
-        self._seed = whole_number(state["seed"], "seed", -(2**63))
-        self._next, self._running = position, None
+        items = shuffled[longest_first(self._lengths[shuffled])]
+        own = batches[self._rank :: self._world_size][skipped:]
+        return (items[bounds[batch] : bounds[batch + 1]].tolist() for batch in own)
+
+    def _sizes(self) -> dict[str, int]:
+        return {"lengths_checksum": self._checksum, "max_tokens": self._max_tokens}
+
+
+def _batch_sizes(falling_lengths: np.ndarray, max_tokens: int) -> list[int]:
+    """Fill each batch as far as its first item allows, which gives the fewest batches."""
+    sizes, start, count = [], 0, len(falling_lengths)
+    while start < count:
+        longest = int(falling_lengths[start])
+        sizes.append(min(max_tokens // longest if longest else count, count - start))
+        start += sizes[-1]
+    return sizes
+
+
+def _evened_out(sizes: list[int], world_size: int) -> list[int]:
+    """Halve the batch with the most items until the ranks can share the batches equally."""
+    missing = -len(sizes) % world_size
+    if len(sizes) + missing > sum(sizes):
+        raise ValueError(
+            f"{sum(sizes)} items cannot make {len(sizes) + missing} batches, the fewest that {world_size} "
+            "ranks can share equally. Raise max_tokens, or use fewer ranks."
+        )
+    for _ in range(missing):
+        at = sizes.index(max(sizes))
+        sizes[at : at + 1] = sizes[at] // 2, (sizes[at] + 1) // 2
+    return sizes
