@@ -11,7 +11,7 @@ import numpy as np
 
 from .._arrays import native as _native
 from .._arrays.dtypes import is_numeric
-from .._arrays.frameworks import framework_of
+from .._arrays.frameworks import Array, framework_of
 from .._arrays.host import to_numpy
 from .._arrays.shared_memory import host_result, write_through_file
 from .._nesting.containers import check_depth
@@ -122,7 +122,7 @@ def stack_leaves(
         else:
             if result.dtype.kind in "biufc" and result.dtype.isnative:
                 return result
-    return _join(values, types, origin, axis, shared)
+    return _join(values, origin, axis, shared)
 
 
 def _numbers(values: Sequence[Any], types: set[type], origin: Origin) -> np.ndarray:
@@ -146,12 +146,28 @@ def concatenate(values: Sequence[Any], origin: Origin, lengths: np.ndarray) -> A
     if all(issubclass(cls, (list, tuple, range)) for cls in set(map(type, values))):
         return stack(chain(values), origin.inside(lengths))
     # None and an empty list have neither dtype nor row shape, so they have no say in the result's.
-    kept = [index for index, value in enumerate(values) if lengths[index] or is_leaf(value)]
-    if not kept:
+    arrays = {
+        index: _stack_list(value, origin, index)
+        for index, value in enumerate(values)
+        if lengths[index] or is_leaf(value)
+    }
+    if not arrays:
         return stack((), origin)
-    arrays = [_stack_list(values[index], origin, index) for index in kept]
-    kept_origin = origin._replace(name=lambda index: origin.name(kept[index]))
-    return _join(arrays, set(map(type, arrays)), kept_origin, None, False)
+    # Nor has an empty array's dtype, or the shape (0,): `torch.tensor([])` has them only by default.
+    shaped = {index: array for index, array in arrays.items() if tuple(array.shape) != (0,)} or arrays
+    filled = {index: array for index, array in shaped.items() if lengths[index]} or shaped
+    if len(filled) < len(shaped):
+        _check_shapes(*_among(shaped, origin), None)
+    rows = _join(*_among(filled, origin), None, False)
+    return (
+        _native.adopt(rows, _framework_example(*_among(arrays, origin)))
+        if len(filled) < len(arrays)
+        else rows
+    )
+
+
+def _among(chosen: dict[int, Array], origin: Origin) -> tuple[list[Array], Origin]:
+    return list(chosen.values()), origin._replace(name=lambda index: origin.name(list(chosen)[index]))
 
 
 def _stack_list(value: Any, origin: Origin, index: int) -> Any:
@@ -181,8 +197,8 @@ def lengths_of(
     return np.array(lengths, np.int64)
 
 
-def _join(values: Sequence[Any], types: set[type], origin: Origin, axis: int | None, shared: bool) -> Any:
-    like = _framework_example(values, types, origin)
+def _join(values: Sequence[Any], origin: Origin, axis: int | None, shared: bool) -> Any:
+    like, types = _framework_example(values, origin), set(map(type, values))
     if framework_of(like) in (None, "numpy", "dlpack"):
         result = _join_on_host(values, types, origin, axis, shared and framework_of(like) != "dlpack")
         return _native.place(result, like)
@@ -208,10 +224,10 @@ def _join(values: Sequence[Any], types: set[type], origin: Origin, axis: int | N
         raise
 
 
-def _framework_example(values: Sequence[Any], types: set[type], origin: Origin) -> Any:
+def _framework_example(values: Sequence[Any], origin: Origin) -> Any:
     """Return the value whose framework the result takes: NumPy's and Python's give way to any other."""
     examples = {type(values[0]): 0}
-    if len(types) > 1:
+    if len(set(map(type, values))) > 1:
         for index, value in enumerate(values):
             examples.setdefault(type(value), index)
     chosen = None

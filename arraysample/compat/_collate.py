@@ -11,8 +11,10 @@ from .._arrays.dtypes import is_numeric
 from .._arrays.interop import convert
 from .._arrays.native import reshape
 from .._batching.collate.api import checked_items
-from .._batching.collate.fields import Collator, PerItem, field_names, kind_of, refuse_members
+from .._batching.collate.columns import PerItem, kind_of, refuse_members
+from .._batching.collate.fields import Collator
 from .._batching.collate.inverse import Splitter
+from .._batching.collate.names import field_names
 from .._batching.collate.output import Output
 from .._batching.collate.steps import StepWalk
 from .._batching.stacking import Origin, rows_of

@@ -15,7 +15,8 @@ from ..._nesting import containers as _nested
 from ..plans import offsets_of
 from ..sequences import Padded
 from ..stacking import rows_of, shape_of
-from .fields import PerItem, field_names, is_named
+from .columns import PerItem
+from .names import field_names, names_of
 
 
 def decollate(batch: Any, keep: Any = ()) -> list[Any]:
@@ -68,9 +69,9 @@ class Splitter:
             )
         _nested.check_depth(depth + 1, "batch")
         plans = []
-        for key, child in zip(*parts, strict=True):
+        for position, (key, child) in enumerate(zip(*parts, strict=True)):
             child_path = path + _nested.step(value, key)
-            if is_named(self._keep, value, key, depth):
+            if not self._keep.isdisjoint(names_of(value, key, position, depth)):
                 plans.append(self._kept(child, child_path))
             else:
                 plans.append(self._plan(child, child_path, depth + 1))

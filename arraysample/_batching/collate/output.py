@@ -8,9 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays.frameworks import framework_of, resolve_framework
+from ..._arrays.casts import changed
+from ..._arrays.dtypes import as_dtype, is_inexact
+from ..._arrays.frameworks import Array, framework_of, resolve_framework
+from ..._arrays.host import to_numpy
 from ..._arrays.interop import hand_over
+from ..._arrays.native import cast, is_traced
 from ..._devices.backend import open_backend
+from ..stacking import Origin
 
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhiqefd"))
 
@@ -55,6 +60,24 @@ class Output:
         if self.shares(array) and array.is_cpu and not array.requires_grad and not array.is_sparse:
             array.share_memory_()
         return array
+
+
+def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:
+    """Cast in the array's own framework, so that gradients flow. `origin` names its rows."""
+    if is_traced(array):
+        raise TypeError(f"{origin.name(0)} is traced, so dtypes= cannot check its values. Cast it yourself.")
+    values = to_numpy(array)
+    dtype = as_dtype(cast(array[:0], dtype).dtype)  # JAX without x64 gives a narrower one.
+    wrong = changed(values, dtype)
+    if values.dtype == np.float64 and not is_inexact(dtype):
+        wrong |= abs(values) >= 2**53  # Stacking an integer beside a float may have rounded it already.
+    if wrong.any():
+        first = tuple(np.argwhere(wrong)[0])
+        raise ValueError(
+            f"{origin.name(first[0])} holds {values[first]}, which would not survive in {dtype}. "
+            "Choose another dtype in dtypes=."
+        )
+    return cast(array, dtype)
 
 
 def _torch_can_place(device: Any) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 
 from ..._nesting import containers as _nested
 from ..stacking import Origin, chain, is_leaf, rows_of, shape_of
-from .fields import (
-    Collator,
+from .columns import (
     columns_of,
     kind_of,
     kinds_of,
@@ -16,6 +15,7 @@ from .fields import (
     refuse_kinds,
     refuse_members,
 )
+from .fields import Collator
 
 
 class StepWalk:

@@ -1,0 +1,43 @@
+"""The padding options of one call."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._checks.arguments import Integer, item_count, one_of
+from ..plans import padding_mask
+from ..stacking import Origin
+
+
+class Padding(NamedTuple):
+    left: bool = False
+    length: int | None = None
+    multiple: int = 1
+    masks: bool = True
+
+    @classmethod
+    def checked(cls, side: str, length: Integer | None, multiple: Integer, masks: bool) -> Padding:
+        one_of(side, "pad_side", ("right", "left"))
+        if not isinstance(masks, (bool, np.bool_)):
+            raise TypeError(f"masks is {masks!r}; pass True or False.")
+        multiple = item_count(multiple, "pad_multiple")
+        if length is not None and (length := item_count(length, "pad_length")) % multiple:
+            raise ValueError(
+                f"pad_length is {length}, no multiple of pad_multiple, {multiple}. Pass only one."
+            )
+        return cls(side == "left", length, multiple, masks)
+
+    def mask(self, lengths: np.ndarray, origin: Origin) -> np.ndarray:
+        """Return `[B, L]`, true where each item's rows go."""
+        if self.length is None:
+            mask = padding_mask(lengths, self.multiple)
+        elif (longest := lengths.max()) > self.length:
+            raise ValueError(
+                f"{origin.name(int(lengths.argmax()))} has length {longest} but pad_length is {self.length}. "
+                "Nothing is cut: shorten the item, or raise pad_length."
+            )
+        else:
+            mask = np.arange(self.length) < lengths[:, None]
+        return mask[:, ::-1].copy() if self.left else mask
