@@ -11,9 +11,9 @@ from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.native import reshape, spread, take
 from .._checks.arguments import Integer, item_count
 from .._checks.inputs import check_indices, host_integers
-from ..kernels.cpu.bins import best_fit, copy_runs, group
+from ..kernels.cpu.bins import COLUMNS, LENGTH, OWNER, START, best_fit, copy_runs, cut, sort_by
 from .lengths import Fill, checked_lengths, counted, flat_rows
-from .plans import longest_first, offsets_of, ranges
+from .plans import offsets_of, ranges
 
 
 class _Layout(NamedTuple):
@@ -23,9 +23,19 @@ class _Layout(NamedTuple):
     total: int  # The flat rows of all sequences, also of those in other bins.
     whole: bool  # Whether every one of those rows lies here exactly once.
     bounds: np.ndarray  # Bin i holds the pieces from bounds[i] to bounds[i + 1].
-    starts: np.ndarray  # Each piece's first flat row.
-    lengths: np.ndarray
-    owners: np.ndarray
+    pieces: np.ndarray  # For each piece, as int32: its first flat row, its length and its sequence.
+
+    @property
+    def starts(self) -> np.ndarray:
+        return self.pieces[:, START].astype(np.int64)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.pieces[:, LENGTH].astype(np.int64)
+
+    @property
+    def owners(self) -> np.ndarray:
+        return self.pieces[:, OWNER].astype(np.int64)
 
 
 class Bins:
@@ -84,14 +94,11 @@ class Bins:
             check_indices(chosen, "indices", count)
             chosen = chosen.ravel()
         counts = layout.bounds[chosen + 1] - layout.bounds[chosen]
-        pieces = ranges(layout.bounds[chosen], counts)
         part = Bins.__new__(Bins)
         part._layout = layout._replace(
             whole=layout.whole and len(chosen) == count and bool(np.bincount(chosen, minlength=count).all()),
             bounds=offsets_of(counts),
-            starts=layout.starts[pieces],
-            lengths=layout.lengths[pieces],
-            owners=layout.owners[pieces],
+            pieces=layout.pieces[ranges(layout.bounds[chosen], counts)],
         )
         return part
 
@@ -171,21 +178,27 @@ class Bins:
 
 
 def _fitted(lengths: np.ndarray, width: int, split: bool) -> _Layout:
-    if not split and lengths.max(initial=0) > width:
-        index = lengths.argmax()
+    longest = int(lengths.max(initial=0))
+    if longest > width and not split:
         raise ValueError(
-            f"Sequence {index} has {lengths[index]} rows but width is {width}. Raise width, or pass "
+            f"Sequence {lengths.argmax()} has {longest} rows but width is {width}. Raise width, or pass "
             "split=True to cut such sequences into pieces."
         )
-    offsets, counts = offsets_of(lengths), -(-lengths // width)
-    owners = np.repeat(np.arange(len(lengths)), counts)
-    starts = offsets[owners] + ranges(0, counts) * width
-    sizes = np.diff(starts, append=offsets[-1])
+    count = np.count_nonzero(lengths) + int(((lengths[lengths > width] - 1) // width).sum())
+    # Every row's number fits in int32, and a large plan's time goes into the memory that it touches.
+    pieces, spare = np.empty((count, COLUMNS), np.int32), np.empty((count, COLUMNS), np.int32)
+    keys, longest = np.empty(count, np.int32), min(longest, width)
+    cut(lengths, width, pieces)
 
-    falling = longest_first(sizes)
-    bins, order = np.empty_like(falling), np.empty_like(falling)
-    best_fit(sizes[falling], width, np.empty_like(falling), np.empty_like(falling), bins)
-    bounds = offsets_of(np.bincount(bins))
-    group(bins, bounds.copy(), order)
-    order = falling[order]
-    return _Layout(width, int(offsets[-1]), True, bounds, starts[order], sizes[order], owners[order])
+    # A radix sort by how much shorter than the longest a piece is. One pass serves the usual widths.
+    for shift in range(0, longest.bit_length(), 16):
+        np.subtract(longest, pieces[:, LENGTH], out=keys)
+        keys >>= shift
+        keys &= 0xFFFF
+        sort_by(keys, pieces, np.zeros(min(longest, 0xFFFF) + 2, np.int64), spare)
+        pieces, spare = spare, pieces
+
+    opened = best_fit(pieces, width, np.empty(count, np.int64), np.empty(count, np.int64), keys)
+    bounds = np.zeros(opened + 1, np.int64)
+    sort_by(keys, pieces, bounds, spare)
+    return _Layout(width, int(lengths.sum()), True, bounds, spare)

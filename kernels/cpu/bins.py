@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from .intrinsics import begin_work, end_work
 from .jit import kernel, routine
 
+# A piece is a line of a table: its first flat row, its number of rows and its sequence.
+START, LENGTH, OWNER, COLUMNS = range(4)
 # An open bin is one integer: its free space above its number. So bins compare by space, and then by age.
 _SHIFT = 32
 _NUMBER = (1 << _SHIFT) - 1
@@ -36,20 +40,50 @@ def _pop(heap, size):
 
 
 @kernel
-def best_fit(lengths, width, roomy, tight, bins):
+def cut(lengths, width, pieces):
+    """Cut sequences into full pieces and remainders."""
+    piece = start = 0
+    for sequence in range(len(lengths)):
+        end = start + lengths[sequence]
+        while start < end:
+            length = min(end - start, width)
+            pieces[piece, START], pieces[piece, LENGTH], pieces[piece, OWNER] = start, length, sequence
+            start += length
+            piece += 1
+
+
+@kernel
+def sort_by(keys, pieces, bounds, result):
+    """Write the pieces to `result` by rising key, with ties in order, and each key's range to `bounds`.
+
+    `bounds` is all zeros, and two longer than the largest key. Moving whole pieces reads memory in order,
+    which sorting their indices and then gathering them would not.
+    """
+    for key in keys:
+        bounds[key] += 1
+    for key in range(1, len(bounds)):
+        bounds[key] += bounds[key - 1]
+    for piece in range(len(keys) - 1, -1, -1):
+        place = bounds[keys[piece]] = bounds[keys[piece]] - 1
+        for column in range(COLUMNS):
+            result[place, column] = pieces[piece, column]
+
+
+@kernel
+def best_fit(pieces, width, roomy, tight, bins):
     """Put each piece in the fullest bin that has room, the oldest among equals, or else in a new one.
 
-    `lengths` fall, and are from 1 to `width`. Each piece's bin is written to `bins`. The other two arrays
-    are scratch space of the same size.
+    The lengths fall, and are from 1 to `width`. Each piece's bin is written to `bins`, and the number of
+    bins is returned. The other two arrays are scratch space of the same size.
 
     Bins too full for the current length wait in the heap `tight`. As the lengths fall they leave it, most
     space first, and each has less space than all that left before. So the bins with room form a stack,
     `roomy`, with the best on top, and no table as long as `width` is needed.
     """
-    caller = begin_work(len(lengths))
+    caller = begin_work(len(pieces))
     opened = stacked = waiting = 0
-    for piece in range(len(lengths)):
-        needed = lengths[piece] << _SHIFT
+    for piece in range(len(pieces)):
+        needed = np.int64(pieces[piece, LENGTH]) << _SHIFT
         while waiting and tight[0] >= needed:
             waiting -= 1
             roomy[stacked] = _pop(tight, waiting)
@@ -64,18 +98,11 @@ def best_fit(lengths, width, roomy, tight, bins):
         if key >= needed:
             roomy[stacked] = key
             stacked += 1
-        elif key >> _SHIFT >= lengths[-1]:  # With less space than the shortest piece, a bin is done.
+        elif key >> _SHIFT >= pieces[-1, LENGTH]:  # With less space than the shortest piece, a bin is done.
             _push(tight, waiting, key)
             waiting += 1
     end_work(caller)
-
-
-@kernel
-def group(bins, cursors, order):
-    """List the pieces bin by bin in `order`, given where each bin's list starts. `cursors` is used up."""
-    for piece in range(len(bins)):
-        order[cursors[bins[piece]]] = piece
-        cursors[bins[piece]] += 1
+    return opened
 
 
 @kernel

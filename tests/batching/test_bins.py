@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 from arraysample import Bins, Sequences
 from tests.support.batching import JAX, TORCH
+from tests.support.helpers import ROOT
 
 quick = settings(max_examples=100, deadline=None, derandomize=True)
 
@@ -55,6 +56,12 @@ def test_a_plan_and_its_parts_match_a_python_loop(lengths, width, data):
 def test_many_open_bins_match_a_python_loop():
     lengths = np.random.default_rng(0).integers(1, 200, 600).tolist()
     check(Bins(lengths, 200), best_fit_decreasing(lengths, 200), 200, sum(lengths))
+
+
+def test_lengths_past_sixteen_bits_sort_stably():
+    lengths = [3, 65536 + 3, 65536, 2 * 65536 + 1, 3, 0, 65536]
+    bins = Bins(lengths, sum(lengths))
+    assert bins.owners[bins.positions == 0].tolist() == [3, 1, 2, 6, 0, 4]
 
 
 def test_a_huge_width_needs_no_table_of_that_size():
@@ -168,9 +175,7 @@ def test_results_are_fresh_and_copies_are_equal():
 
 
 def test_a_stored_plan_opens():
-    bins = Bins.__new__(Bins)
-    pieces = {"bounds": [0, 2, 3], "starts": [2, 5, 0], "lengths": [3, 1, 2], "owners": [1, 2, 0]}
-    bins.__setstate__({"width": 4, "total": 6, "whole": True} | {k: np.array(v) for k, v in pieces.items()})
+    bins = pickle.loads((ROOT / "tests" / "fixtures" / "bins_format_1.pickle").read_bytes())
     check(bins, best_fit_decreasing([2, 3, 1], 4), 4, 6)
 
 
