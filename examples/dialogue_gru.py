@@ -24,12 +24,33 @@ from arraysample import Packer, Sequences
 
 Dialogue = list[list[int]]
 
+FORM = 'a UTF-8 file with one JSON object on each line, such as {"turns": ["Hello.", "How can I help?"]}'
+
+
+def turns_of(line: bytes) -> list[str]:
+    try:
+        record = json.loads(line.decode("utf-8-sig"))
+    except json.JSONDecodeError as error:  # Its own message would count lines from this one.
+        raise ValueError(f"not JSON ({error.msg}, at character {error.pos + 1})") from None
+    turns = record.get("turns") if isinstance(record, dict) else None
+    if not isinstance(turns, list) or not all(isinstance(turn, str) for turn in turns):
+        raise ValueError('no "turns" that is a list of strings')
+    return turns
+
 
 def read_dialogues(path: Path, vocabulary_size: int) -> list[Dialogue]:
-    """Return each dialogue's turns as word numbers, with 0 for the rare words."""
-    with path.open(encoding="utf-8") as lines:
-        texts = [json.loads(line)["turns"] for line in lines if line.strip()]
-    dialogues = [[re.findall(r"\w+|[^\w\s]", turn.lower()) for turn in turns] for turns in texts]
+    """Return the turns of each dialogue that has a word, as word numbers, with 0 for the rare words."""
+    dialogues = []
+    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+        try:
+            turns = turns_of(line) if line.strip() else []
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}. Expected {FORM}.") from None
+        words = [re.findall(r"\w+|[^\w\s]", turn.lower()) for turn in turns]
+        if any(words):  # A batch without a single word would give the GRU nothing to read.
+            dialogues.append(words)
+    if not dialogues:
+        raise ValueError(f"{path} holds no words. Expected {FORM}.")
     counts = Counter(word for dialogue in dialogues for turn in dialogue for word in turn)
     numbers = {word: number for number, (word, _) in enumerate(counts.most_common(vocabulary_size - 1), 1)}
     return [[[numbers.get(word, 0) for word in turn] for turn in dialogue] for dialogue in dialogues]
@@ -67,7 +88,7 @@ class DialogueModel(nn.Module):
 def main(arguments: Sequence[str] | None = None) -> list[float]:
     """Train, and return each epoch's mean loss per word."""
     parser = argparse.ArgumentParser(description="Train a two-level GRU language model on dialogues.")
-    parser.add_argument("path", type=Path, help='a JSON Lines file of {"turns": ["...", ...]}')
+    parser.add_argument("path", type=Path, help=FORM)
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
@@ -76,10 +97,10 @@ def main(arguments: Sequence[str] | None = None) -> list[float]:
     options = parser.parse_args(arguments)
 
     torch.manual_seed(0)
-    # A batch without a single word would give the GRU nothing to read.
-    dialogues = [dialogue for dialogue in read_dialogues(options.path, options.vocabulary) if any(dialogue)]
-    if not dialogues:
-        parser.error(f"{options.path} holds no words")
+    try:
+        dialogues = read_dialogues(options.path, options.vocabulary)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     loader = DataLoader(
         dialogues, options.batch_size, shuffle=True, num_workers=options.workers, collate_fn=make_batch
     )
