@@ -1,4 +1,4 @@
-"""Collate and the packer against torch: `python -m benchmarks.batching [--dialogues PATH]`."""
+"""Collate and the packer against their peers: `python -m benchmarks.batching [--dialogues PATH]`."""
 
 from __future__ import annotations
 
@@ -7,20 +7,24 @@ import json
 import tracemalloc
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, pad_packed_sequence
 from torch.utils.data import DataLoader, default_collate
 
-from arraysample import Packer, collate
+from arraysample import Packer, collate, convert
+from arraysample._batching import stacking
 from benchmarks.timing import duration, print_header, print_row, race
 
 BATCH = 256
-LOADER_BATCHES = 32
+LOADER_BATCHES = 16
+LEVEL = 0.95  # Two runs of one function differ by this much.
+PAD = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 Dialogue = list[list[int]]
 collate_to_torch = partial(collate, framework="torch")
@@ -43,6 +47,12 @@ def transitions(count: int, leaf: Callable[[np.ndarray], Any] = np.asarray) -> l
 def images(count: int) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
     return [{"image": rng.integers(0, 256, (4, 84, 84), np.uint8), "label": row % 10} for row in range(count)]
+
+
+def tokenized(count: int, shortest: int, longest: int) -> list[dict[str, list[int]]]:
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(1, 50_000, rng.integers(shortest, longest + 1)).tolist() for _ in range(count)]
+    return [{"input_ids": row, "attention_mask": [1] * len(row), "labels": list(row)} for row in rows]
 
 
 def read_dialogues(path: Path) -> list[Dialogue]:
@@ -75,12 +85,34 @@ def pack_with_torch(dialogues: list[Dialogue]) -> PackedSequence:
     return pack_sequence(turns, enforce_sorted=False)
 
 
-def race_collate(items: list[dict[str, Any]]) -> dict[str, float]:
+def race_collate(items: list[Any], **effort: Any) -> dict[str, float]:
     torch.testing.assert_close(collate_to_torch(items), default_collate(items), rtol=0, atol=0)
-    return race({"ours": lambda: collate_to_torch(items), "default_collate": lambda: default_collate(items)})
+    entrants = {"ours": partial(collate_to_torch, items), "default_collate": partial(default_collate, items)}
+    return race(entrants, **effort)
 
 
-def race_loaders(items: list[dict[str, Any]]) -> dict[str, float]:
+def race_seq2seq(items: list[dict[str, list[int]]]) -> dict[str, float]:
+    from tokenizers import Tokenizer, models
+    from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
+    theirs = DataCollatorForSeq2Seq(PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>"))
+    ours = partial(collate_to_torch, pad=PAD, masks=False)
+    torch.testing.assert_close(ours(items), dict(theirs(items)), rtol=0, atol=0)
+    return race({"ours": partial(ours, items), "DataCollatorForSeq2Seq": partial(theirs, items)})
+
+
+def collate_outside_shared_memory(items: list[Any]) -> Any:
+    """Leave it to torch to copy the batch into shared memory."""
+    return convert(collate(items), "torch")
+
+
+def collate_through_the_mapping(items: list[Any]) -> Any:
+    with mock.patch.object(stacking, "write_through_file", lambda *_: False):
+        return collate_to_torch(items)
+
+
+def race_loaders(items: list[Any], others: dict[str, Callable[[list[Any]], Any]]) -> dict[str, float]:
     """Return the seconds per batch of an epoch, with workers that are already running."""
 
     def epoch_with(collate_fn: Callable[[list[Any]], Any]) -> Callable[[], int]:
@@ -90,8 +122,35 @@ def race_loaders(items: list[dict[str, Any]]) -> dict[str, float]:
         )
         return lambda: sum(1 for _ in loader)
 
-    times = race({"ours": epoch_with(collate_to_torch), "default_collate": epoch_with(default_collate)})
+    functions = {"ours": collate_to_torch, **others}
+    times = race({name: epoch_with(function) for name, function in functions.items()}, rounds=11)
     return {name: seconds / LOADER_BATCHES for name, seconds in times.items()}
+
+
+def print_loaders() -> None:
+    """The last two rows are why shared memory is worth two private calls of torch."""
+    others = {
+        "default_collate": default_collate,
+        "ours without _new_shared": collate_outside_shared_memory,
+        "ours without _get_shared_fd": collate_through_the_mapping,
+    }
+    times = race_loaders(images(BATCH), others)
+    for name in others:
+        pair = {"ours": times["ours"], name: times[name]}
+        print_row("the same through a two-worker DataLoader, per batch", pair, 1)
+
+
+def print_tensors() -> None:
+    print_header("Collate of (tensor, label) pairs, against default_collate")
+    rng = np.random.default_rng(0)
+    kinds = {
+        "float32": lambda values: torch.tensor(values, dtype=torch.float32),
+        "float32, whole numbers": lambda values: torch.tensor(values.round(), dtype=torch.float32),
+        "int64": lambda values: torch.tensor(values.round(), dtype=torch.int64),
+    }
+    for count, shape, kind in product((32, BATCH), ((), (17,), (512,), (3, 32, 32)), kinds):
+        items = [(kinds[kind](np.array(rng.random(shape) * 255)), row % 10) for row in range(count)]
+        print_row(f"{count} of shape {shape}, {kind}", race_collate(items, turn=0.004), LEVEL)
 
 
 def race_packing(dialogues: list[Dialogue]) -> dict[str, float]:
@@ -131,12 +190,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print_header("Collate and packing, to torch tensors")
     small = f"{BATCH} dicts of three small float32 arrays, a float and a bool"
     print_row(f"collate {small}", race_collate(transitions(BATCH)), 5)
-    print_row("the same with torch tensors as leaves", race_collate(transitions(BATCH, torch.tensor)), 0.9)
+    print_row("the same with torch tensors as leaves", race_collate(transitions(BATCH, torch.tensor)), LEVEL)
     whole = transitions(BATCH, lambda array: torch.tensor(array).round())
-    print_row("the same with whole numbers, where every tensor's dtype has to be read", race_collate(whole))
+    print_row(
+        "the same with whole numbers, where every tensor's dtype has to be read", race_collate(whole), LEVEL
+    )
     print_row(f"collate {BATCH} dicts of a 4×84×84 uint8 image and an int", race_collate(images(BATCH)), 1)
-    print_row("the same through a two-worker DataLoader, per batch", race_loaders(images(BATCH)), 1)
+    print_loaders()
+    for shortest, longest in ((8, 32), (32, 512)):
+        times = race_seq2seq(tokenized(32, shortest, longest))
+        print_row(f"pad 32 tokenized items of {shortest} to {longest} tokens", times, 2.5)
     print_row(f"{BATCH} {label}, nested lists to a PackedSequence", race_packing(dialogues), 10)
+    print_tensors()
 
     columns = ("Work", f"{BATCH} items", f"{10 * BATCH} items", "Time", "Peak memory")
     print_header("Growth at ten times the batch", columns)

@@ -9,8 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays.frameworks import Array
 
-def stack_alike(values: Sequence[Any]) -> Any:
+_MANY = 64  # From this many tensors on, it is quicker to look at their stack than at each one's dtype.
+
+
+def stack_alike(values: Sequence[Any]) -> Array | None:
     """Stack floats, bools or tensors. Return None for whatever needs promoting or explaining."""
     cls = type(values[0])
     if cls is float or cls is bool:
@@ -20,26 +24,23 @@ def stack_alike(values: Sequence[Any]) -> Any:
     if torch is None or cls is not torch.Tensor:
         return None
     try:
-        # torch checks types and shapes itself.
+        # torch checks types and shapes itself. It promotes as NumPy does, except that it fits integers into
+        # a float type that is too narrow for them.
         result = torch.stack(values)
-        if _promoted_as_in_numpy(result, torch):
+        dtype = result.dtype
+        if dtype is torch.float32:
+            if len(values) >= _MANY and result.is_cpu and _start_with_fractions(result.numpy(force=True)):
+                return result
+        elif dtype is torch.float64 or not (dtype.is_floating_point or dtype.is_complex):
             return result
     except (RuntimeError, TypeError):
         return None
-    return result if [value.dtype for value in values].count(result.dtype) == len(values) else None
+    return result if [value.dtype for value in values].count(dtype) == len(values) else None
 
 
-def _promoted_as_in_numpy(result: Any, torch: Any) -> bool:
-    """Whether the result alone shows it. Reading every tensor's dtype adds 40% to stacking small ones.
-
-    torch departs from NumPy only by fitting integers into a float type that is too narrow for them.
-    """
-    dtype = result.dtype
-    if dtype is not torch.float32:
-        return dtype is torch.float64 or not (dtype.is_floating_point or dtype.is_complex)
-    if not result.is_cpu or not result.numel():
+def _start_with_fractions(rows: np.ndarray) -> bool:
+    """Whether no row can have come from integers. Reading each dtype adds 45% to stacking small tensors."""
+    if not rows.size or rows.item(0).is_integer():
         return False
-    # A row that starts with a fraction did not come from integers.
-    rows = result.numpy(force=True)
     firsts = rows.ravel()[:: rows.size // len(rows)]
     return not np.count_nonzero(np.trunc(firsts) == firsts)
