@@ -24,8 +24,11 @@ __all__ = [
     "timestep_collate",
 ]
 
+for _name in globals().keys() & __all__:  # So that what is stored names no private module.
+    globals()[_name].__module__ = __name__
 
-def __getattr__(name: str) -> _typing.Any:
+
+def __getattr__(name: str) -> type:
     # The segment trees are `nn.Module`s, so defining them imports torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

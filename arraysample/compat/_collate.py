@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from .._arrays.dtypes import is_numeric
+from .._arrays.frameworks import Array
 from .._arrays.interop import convert
 from .._arrays.native import reshape
 from .._batching.collate.api import checked_items
-from .._batching.collate.columns import PerItem, kind_of, refuse_members
+from .._batching.collate.columns import PerItem, kind_of, member_origin, refuse_members
 from .._batching.collate.fields import Collator
 from .._batching.collate.inverse import Splitter
 from .._batching.collate.names import field_names
@@ -28,28 +29,35 @@ _ORIGIN = Origin(
 
 
 def default_collate(batch: Iterable[Any], cat_1dim: bool = True) -> Any:
-    """Collate into torch tensors, as `collate(batch, framework="torch")` does.
+    """Collate as `collate(batch, framework="torch")` does, but Python floats become float32 and tuples lists.
 
-    Python floats become float32, tuples become lists, and with `cat_1dim` arrays of shape `(1,)` give `[B]`.
+    Args:
+        batch: The B items, at least one.
+        cat_1dim: Whether arrays of shape `(1,)` give `[B]`, the default, rather than `[B, 1]`.
     """
     return _Collator(cat_1dim).field(checked_items(batch, "batch"), _ORIGIN)
 
 
 def timestep_collate(batch: Iterable[Any]) -> Any:
-    """Collate B dicts whose fields hold T steps into `[T, B, ...]` tensors.
+    """Collate sequences of steps into `[T, B, ...]` tensors. Steps of shape `(1,)` give `[T, B]`.
 
-    Steps of shape `(1,)` give `[T, B]`, and `"prev_state"` becomes T tuples of B.
+    A field whose steps are lists, tuples or dicts stays a list of T, each collated by `default_collate`.
+    `"prev_state"` becomes T tuples of B.
+
+    Args:
+        batch: B dicts whose fields each hold T steps, in a list or along an array's first axis.
     """
     origin = _ORIGIN._replace(shape_remedy="Use arraysample.collate_timesteps with keep=.")
-    return StepWalk(_Collator(True, keep=frozenset(["prev_state"]))).field(
-        checked_items(batch, "batch"), origin
-    )
+    walk = _StepWalk(_Collator(True, keep=frozenset(["prev_state"])))
+    return walk.field(checked_items(batch, "batch"), origin)
 
 
 def diff_shape_collate(batch: Iterable[Any]) -> Any:
-    """Collate as `default_collate(batch, cat_1dim=False)`, but leave uneven fields as lists.
+    """Collate as `default_collate(batch, cat_1dim=False)` does, but leave uneven fields as lists.
 
-    A field is uneven if it holds a `None` or its shapes differ. Its NumPy arrays become tensors.
+    Args:
+        batch: The B items. A field is uneven if it holds a `None` or its shapes differ. Its NumPy arrays
+            still become tensors.
     """
     return _UnevenCollator(False, keep_ragged=True).field(checked_items(batch, "batch"), _ORIGIN)
 
@@ -59,18 +67,20 @@ def default_decollate(
 ) -> list[Any]:
     """Split a batch into B items.
 
-    A tensor of shape `[B]` gives rows of shape `(1,)`, a sequence gives tuples and a dict gives dicts.
-    A field named in `ignore` is only indexed.
+    Args:
+        batch: A tensor of shape `[B, ...]`, which gives its rows, or of shape `[B]`, which gives rows of
+            shape `(1,)`. A sequence of those gives tuples, and a dict gives dicts.
+        ignore: The names of fields that are only indexed. By default, those of recurrent states.
     """
     return _Splitter(field_names(ignore, "ignore")).split(batch)
 
 
 class _Collator(Collator):
-    def __init__(self, cat_1dim: bool, **options: Any) -> None:
-        super().__init__(Output("torch", None), **options)
+    def __init__(self, cat_1dim: bool, keep: frozenset[str] = frozenset(), keep_ragged: bool = False) -> None:
+        super().__init__(Output("torch", None), keep, keep_ragged)
         self._cat_1dim = cat_1dim
 
-    def finish(self, array: Any, values: Sequence[Any], axis: int = 0) -> Any:
+    def finish(self, array: Array, values: Sequence[Any], axis: int = 0) -> Array:
         numbers = type(values[0]) in _NUMBERS and set(map(type, values)) <= _NUMBERS
         if numbers and array.dtype == np.float64:
             array = array.astype(np.float32)
@@ -80,6 +90,19 @@ class _Collator(Collator):
 
     def rebuild(self, like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
         return list(children) if kind_of(like) == "sequence" else super().rebuild(like, keys, children)
+
+
+class _StepWalk(StepWalk):
+    def steps(self, values: Sequence[Any], origin: Origin, depth: int) -> Any:
+        self.count_steps(values, origin)
+        if not depth or kind_of(rows_of(values[0])[0]) in ("leaf", "text", "none", None):
+            return super().steps(values, origin, depth)
+        # The original stacks a field's steps only if they are tensors.
+        collator = _Collator(True)
+        return [
+            collator.field(step, member_origin(origin, (), t), depth + 1)
+            for t, step in enumerate(zip(*map(rows_of, values), strict=True))
+        ]
 
 
 class _UnevenCollator(_Collator):
@@ -92,7 +115,7 @@ class _UnevenCollator(_Collator):
         return PerItem(map(_as_tensor, values))
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: object) -> object:
     if not isinstance(value, np.ndarray):
         return value
     if not is_numeric(value.dtype):
@@ -101,7 +124,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 class _Splitter(Splitter):
-    def rows(self, array: Any) -> Sequence[Any]:
+    def rows(self, array: Array) -> Sequence[Array]:
         return rows_of(reshape(array, (array.shape[0], 1)) if len(array.shape) == 1 else array)
 
     def rebuild(self, like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 
+from .._arrays.frameworks import ArrayLike
 from .._checks.inputs import check_indices, host_integers
 from .._devices.backend import open_backend, values_for
 
-Operation = Callable[[Any, Any], Any]
+Operation = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def first_leaf(capacity: int) -> int:
@@ -24,6 +24,18 @@ def leaves_in(nodes: torch.Tensor) -> torch.Tensor:
     return nodes[capacity:].roll(capacity - first_leaf(capacity))
 
 
+def nodes_over(leaves: torch.Tensor, op: Operation) -> torch.Tensor:
+    """Return the heap of these items."""
+    stop = len(leaves)
+    nodes = torch.cat([torch.zeros_like(leaves), leaves.roll(first_leaf(stop) - stop)])
+    while stop > 1:
+        start = first_leaf(stop) // 2
+        children = nodes[2 * start : 2 * stop].clone()
+        nodes[start:stop] = op(children[0::2], children[1::2])
+        stop = start
+    return nodes
+
+
 class Heap:
     """Node k combines nodes 2k and 2k + 1.
 
@@ -31,21 +43,14 @@ class Heap:
     in order, and the operation need not commute.
     """
 
-    def __init__(self, leaves: torch.Tensor, op: Operation) -> None:
-        self._op, self._capacity = op, len(leaves)
-        self.nodes = torch.cat([torch.zeros_like(leaves), leaves.roll(first_leaf(len(leaves)) - len(leaves))])
-        stop = self._capacity
-        while stop > 1:
-            start = first_leaf(stop) // 2
-            children = self.nodes[2 * start : 2 * stop].clone()
-            self.nodes[start:stop] = op(children[0::2], children[1::2])
-            stop = start
+    def __init__(self, nodes: torch.Tensor, op: Operation) -> None:
+        self.nodes, self._op, self._capacity = nodes, op, len(nodes) // 2
 
-    def __getitem__(self, indices: Any) -> torch.Tensor:
+    def __getitem__(self, indices: ArrayLike) -> torch.Tensor:
         places = self._places(indices)
         return self.nodes[places.ravel()].reshape(places.shape)
 
-    def __setitem__(self, indices: Any, values: torch.Tensor) -> None:
+    def __setitem__(self, indices: ArrayLike, values: torch.Tensor) -> None:
         places = self._places(indices)
         # Where each place's value lies, after the checks and broadcasting that the core applies to values.
         sources = np.arange(values.numel()).reshape(values.shape)
@@ -62,7 +67,7 @@ class Heap:
                 self.nodes[places] = before
             raise
 
-    def _places(self, indices: Any) -> np.ndarray:
+    def _places(self, indices: ArrayLike) -> np.ndarray:
         capacity = self._capacity
         if isinstance(indices, slice):
             indices = np.arange(*indices.indices(capacity))

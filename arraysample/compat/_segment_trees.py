@@ -11,11 +11,11 @@ import torch
 
 from .._arrays.frameworks import ArrayLike
 from .._arrays.interop import hand_over
-from .._checks.arguments import item_count
+from .._checks.arguments import Integer, item_count
 from .._checks.inputs import check_real_dtype, host_array, host_floats
 from .._devices.backend import Device, open_backend
 from .._samplers.trees import MaxTree, MinTree, SumTree
-from ._heap import Heap, Operation, leaves_in
+from ._heap import Heap, Operation, leaves_in, nodes_over
 
 _KERNELS = (
     ((torch.add, operator.add), SumTree, "total"),
@@ -26,9 +26,14 @@ _EXACT_INTEGERS = 2**53
 
 
 class SegmentTree(torch.nn.Module):
-    """Combines `capacity` values, all zero at first, with an associative element-wise `op` of two tensors.
+    """Combines its leaves with `op`. The contents travel in the owner's `state_dict`.
 
-    Add, min and max run on the core's trees. The contents travel in the owner's `state_dict`.
+    Args:
+        capacity: The number of leaves, all zero at first.
+        op: An associative element-wise function of two tensors. Add, min and max run on the core's trees.
+        dtype: The dtype that values are rounded to and returned in, float32 by default.
+        device: Where the tree lives, the CPU by default.
+        name: What messages call the tree, by default its class's name.
 
     >>> import torch
     >>> from arraysample.compat import SegmentTree
@@ -38,11 +43,9 @@ class SegmentTree(torch.nn.Module):
     tensor(24.)
     """
 
-    _tree: Any  # One of the core's trees, or a Heap.
-
     def __init__(
         self,
-        capacity: int,
+        capacity: Integer,
         op: Operation,
         dtype: torch.dtype = torch.float32,
         device: Device = "cpu",
@@ -55,17 +58,36 @@ class SegmentTree(torch.nn.Module):
         open_backend(device, "torch")  # Its errors name what is missing, and torch's do not.
         self._fill(torch.zeros(self._capacity, dtype=dtype, device=device))
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A heap is stored as its tensor, so that pickles name no private class.
+        tree = self._tree.nodes if isinstance(self._tree, Heap) else self._tree
+        return {**super().__getstate__(), "_tree": tree}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if isinstance(self._tree, torch.Tensor):
+            self._tree = Heap(self._tree, self._op)
+
     def __setitem__(self, indices: ArrayLike, values: ArrayLike) -> None:
-        """Set leaves to values rounded to `dtype`. Among duplicates the last wins."""
+        """Set some leaves. Among duplicates the last wins.
+
+        Args:
+            indices: Integers of any shape, or a slice.
+            values: One number, or an array of that shape. They are rounded to `dtype` if it is a float type.
+        """
         values = self._rounded(values)
         tree = self._tree
         if not isinstance(tree, Heap) and not self._suits_kernels(values):
-            tree = Heap(self[:], self._op)
+            tree = Heap(nodes_over(self[:], self._op), self._op)
         tree[indices] = values
         self._tree = tree
 
     def __getitem__(self, idx: ArrayLike) -> torch.Tensor:
-        """Return the leaves at `idx`."""
+        """Return some leaves.
+
+        Args:
+            idx: Integers of any shape, or a slice.
+        """
         return self._tree[idx].to(self._dtype)
 
     def summary(self) -> torch.Tensor:
@@ -77,15 +99,15 @@ class SegmentTree(torch.nn.Module):
     def _fill(self, leaves: torch.Tensor) -> None:
         """Replace the contents, and take the dtype and device of `leaves`."""
         kernel = next((kernel for kernel in _KERNELS if self._op in kernel[0]), None)
+        tree: Any  # One of the core's trees, or a Heap.
         if kernel and self._suits_kernels(leaves):
-            tree: Any = kernel[1](self._capacity, device=leaves.device, framework="torch")
+            tree = kernel[1](self._capacity, device=leaves.device, framework="torch")
             tree[:] = leaves
             tree.check()
             self._root = kernel[2]
         else:
-            tree = Heap(leaves, self._op)
-        self._tree = tree
-        self._dtype, self._device = leaves.dtype, leaves.device
+            tree = Heap(nodes_over(leaves, self._op), self._op)
+        vars(self).update(_tree=tree, _dtype=leaves.dtype, _device=leaves.device)
 
     def _suits_kernels(self, values: torch.Tensor) -> bool:
         """Whether the core holds these exactly. It keeps float64, and sums only non-negative numbers."""
@@ -125,7 +147,7 @@ class SegmentTree(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "_values"] = Heap(self[:], self._op).nodes
+        destination[prefix + "_values"] = nodes_over(self[:], self._op)
 
     def _load_from_state_dict(
         self,
@@ -154,11 +176,18 @@ class SegmentTree(torch.nn.Module):
 
 
 class SumSegmentTree(SegmentTree):
-    """A `SegmentTree` of non-negative values that adds them."""
+    """A `SegmentTree` of non-negative values that adds them.
+
+    Args:
+        capacity: The number of leaves, all zero at first.
+        dtype: The dtype that values are rounded to and returned in, float32 by default.
+        device: Where the tree lives, the CPU by default.
+        name: What messages call the tree, by default its class's name.
+    """
 
     def __init__(
         self,
-        capacity: int,
+        capacity: Integer,
         dtype: torch.dtype = torch.float32,
         device: Device = "cpu",
         name: str = "SumSegmentTree",
@@ -171,7 +200,11 @@ class SumSegmentTree(SegmentTree):
         return self._tree.count_nonzero
 
     def find_sum_bound(self, thresholds: ArrayLike) -> torch.Tensor:
-        """Return the item that each threshold, from 0 to `summary()`, falls in. It never has value 0."""
+        """Return the item that each threshold falls in. It never has value 0.
+
+        Args:
+            thresholds: Prefix sums from 0 to `summary()`, of any shape.
+        """
         if isinstance(thresholds, torch.Tensor) and not thresholds.is_complex():
             targets = thresholds.detach().double()
         else:
@@ -191,11 +224,18 @@ class SumSegmentTree(SegmentTree):
 
 
 class MinSegmentTree(SegmentTree):
-    """A `SegmentTree` whose summary is the minimum. Leaves start at zero, so set them all."""
+    """A `SegmentTree` whose summary is the minimum. Leaves start at zero, so set them all.
+
+    Args:
+        capacity: The number of leaves, all zero at first.
+        dtype: The dtype that values are rounded to and returned in, float32 by default.
+        device: Where the tree lives, the CPU by default.
+        name: What messages call the tree, by default its class's name.
+    """
 
     def __init__(
         self,
-        capacity: int,
+        capacity: Integer,
         dtype: torch.dtype = torch.float32,
         device: Device = "cpu",
         name: str = "MinSegmentTree",
@@ -204,16 +244,27 @@ class MinSegmentTree(SegmentTree):
 
 
 class MaxSegmentTree(SegmentTree):
-    """A `SegmentTree` whose summary is the maximum. Leaves start at zero."""
+    """A `SegmentTree` whose summary is the maximum.
+
+    Args:
+        capacity: The number of leaves, all zero at first.
+        dtype: The dtype that values are rounded to and returned in, float32 by default.
+        device: Where the tree lives, the CPU by default.
+        name: What messages call the tree, by default its class's name.
+    """
 
     def __init__(
         self,
-        capacity: int,
+        capacity: Integer,
         dtype: torch.dtype = torch.float32,
         device: Device = "cpu",
         name: str = "MaxSegmentTree",
     ) -> None:
         super().__init__(capacity, torch.max, dtype, device, name)
+
+
+for _cls in (SegmentTree, SumSegmentTree, MinSegmentTree, MaxSegmentTree):
+    _cls.__module__ = __package__  # So that what is stored names no private module.
 
 
 def _too_wide(integers: torch.Tensor) -> bool:

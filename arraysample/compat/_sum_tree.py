@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.host import to_numpy
 from .._arrays.native import place
-from .._checks.arguments import item_count, whole_number
+from .._checks.arguments import Integer, Size, item_count, whole_number
 from .._checks.inputs import check_indices, first_of, host_floats, host_integers
 from .._devices.backend import Device, open_backend
 from .._samplers.trees import SumTree
@@ -19,9 +18,12 @@ from .._samplers.trees import SumTree
 class SumTree_tn:
     """A sum tree of `max_size` weights, with torch tensors in and out.
 
-    The device is CUDA if it is usable, else the CPU, and the seed comes from torch's global generator.
-    `leaves` holds the float64 weights; change them only through `update`. `parents[k]` holds the sums of
-    consecutive groups of `2 ** (k + 1)` leaves, up to the total, and `levels` counts the leaves' level too.
+    `leaves` holds the float64 weights; change them only through `update`. `levels` counts the levels of
+    `parents` and that of the leaves. The seed comes from torch's global generator.
+
+    Args:
+        max_size: The number of weights, all zero at first.
+        device: Where the tree lives. By default CUDA if it is usable, else the CPU.
 
     >>> from arraysample.compat import SumTree_tn
     >>> tree = SumTree_tn(3, device="cpu")
@@ -30,7 +32,7 @@ class SumTree_tn:
     (tensor([0.5000], dtype=torch.float64), tensor([2, 2]))
     """
 
-    def __init__(self, max_size: int, device: Device = None) -> None:
+    def __init__(self, max_size: Integer, device: Device = None) -> None:
         import torch
 
         self.max_size = item_count(max_size, "max_size")
@@ -40,25 +42,45 @@ class SumTree_tn:
         self.device = torch.device(device)
         # A tensor of its own, so that `tree.leaves[idx]` does not cost a copy of every leaf.
         self.leaves = torch.zeros(self.max_size, dtype=torch.float64, device=self.device)
-        self.parents = _Parents(self._tree, self.leaves)
         self.levels = len(self.parents) + 1
 
-    def update(self, idx: ArrayLike, value: ArrayLike) -> None:
-        """Set the weights at `idx`. Among duplicates the last wins."""
-        positions = place(host_integers(idx, "idx"), self.leaves)
-        self._tree[positions] = value
-        # A bad index must be reported before torch meets it on a GPU.
-        self._tree.check()
-        self.leaves[positions] = self._tree[positions]
+    @property
+    def parents(self) -> _Parents:
+        """`parents[k]` holds the sums of consecutive groups of `2 ** (k + 1)` leaves, up to the total."""
+        return _Parents(self._tree, self.leaves)
 
-    def sample(self, batchsize: int) -> Array:
-        """Draw `batchsize` int64 indices with replacement."""
+    def update(self, idx: ArrayLike, value: ArrayLike) -> None:
+        """Set some weights. Among duplicates the last wins.
+
+        Args:
+            idx: The leaves to set, as integers of any shape.
+            value: Their weights, finite and non-negative: one number, or an array of that shape.
+        """
+        positions = place(host_integers(idx, "idx"), self.leaves)
+        try:
+            self._tree[positions] = value
+            # A bad index must be reported before torch meets it on a GPU.
+            self._tree.check()
+            self.leaves[positions] = self._tree[positions]
+        except BaseException:  # An interrupt may have come between the two writes.
+            self.leaves.copy_(self._tree[:])
+            raise
+
+    def sample(self, batchsize: Size) -> Array:
+        """Draw int64 indices with replacement, in proportion to their weights.
+
+        Args:
+            batchsize: How many to draw.
+        """
         return self._tree.sample(batchsize)
 
-    def search(self, value: ArrayLike, level: int, idx: ArrayLike) -> Array:
-        """Descend from the nodes `idx` of `parents[level]`, and return leaf indices of shape `[B, 1]`.
+    def search(self, value: ArrayLike, level: Integer, idx: ArrayLike) -> Array:
+        """Descend from some nodes to the leaves, and return the leaves' indices, of shape `[B, 1]`.
 
-        Each prefix sum in `value` counts from the start of its node.
+        Args:
+            value: B prefix sums, each counted from the start of its node.
+            level: The entry of `parents` that the nodes are in.
+            idx: The B nodes, as whole numbers of any dtype.
         """
         count = len(self.parents)
         level = whole_number(level, "level", -count, count - 1) % count
@@ -99,8 +121,8 @@ class _Parents(Sequence):
     def __len__(self) -> int:
         return max(1, (len(self._tree) - 1).bit_length())
 
-    def __getitem__(self, level: Any) -> Any:
-        level = range(len(self))[level]
+    def __getitem__(self, index: int | slice) -> Array:
+        level = range(len(self))[index]
         if isinstance(level, range):
             return [self[each] for each in level]
         return place(self.sums(level, np.arange(self.width(level))), self._like)

@@ -13,6 +13,9 @@ from .._samplers.alias import AliasSampler
 class WalkerAlias:
     """Draws int32 indices in proportion to `probs`. The seed comes from NumPy's global generator.
 
+    Args:
+        probs: One finite, non-negative weight for each item, with any sum above 0.
+
     >>> from arraysample.compat import WalkerAlias
     >>> WalkerAlias([0, 2, 0]).sample((3,))
     array([1, 1, 1], dtype=int32)
@@ -50,7 +53,11 @@ class WalkerAlias:
             self._sampler, self._tables = self._sampler.to("cpu"), None
 
     def sample(self, shape: Size) -> Array:
-        """Draw an array of `shape`: NumPy's, or CuPy's after `to_gpu`."""
+        """Draw indices with replacement: a NumPy array, or CuPy's after `to_gpu`.
+
+        Args:
+            shape: The shape of the result, or a count.
+        """
         backend, drawn = self._sampler._backend, self._sampler.sample(shape)
         with backend.lock:
             result = backend.empty(drawn.shape, np.int32)
@@ -58,11 +65,19 @@ class WalkerAlias:
             return backend.export(result)
 
     def sample_cpu(self, shape: Size) -> np.ndarray:
-        """Draw a NumPy array of `shape`."""
+        """Draw indices into a NumPy array.
+
+        Args:
+            shape: The shape of the result, or a count.
+        """
         return to_numpy(self.sample(shape))
 
     def sample_gpu(self, shape: Size) -> Array:
-        """Draw a CuPy array of `shape`, after `to_gpu`."""
+        """Draw indices into a CuPy array, after `to_gpu`.
+
+        Args:
+            shape: The shape of the result, or a count.
+        """
         if not self.use_gpu:
             raise RuntimeError("This WalkerAlias is on the CPU. Call to_gpu() before sample_gpu().")
         return self.sample(shape)

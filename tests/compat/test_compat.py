@@ -124,6 +124,41 @@ def test_timestep_collate_takes_arrays_and_the_same_dict_twice():
     assert_same(timestep_collate([item, item]), expected)
 
 
+@pytest.mark.parametrize(
+    ("step", "collated"),
+    [
+        (lambda a, b: [a, b], lambda a, b: [a, b]),
+        (lambda a, b: (a, b), lambda a, b: [a, b]),
+        (Pair, Pair),
+        (lambda a, b: {"a": a, "b": [b]}, lambda a, b: {"a": a, "b": [b]}),
+    ],
+)
+def test_steps_that_are_containers_stay_a_list_of_steps(step, collated):
+    a, b = torch.arange(36.0).reshape(4, 3, 3), torch.arange(60.0).reshape(4, 3, 5)
+    batch = [
+        {"deep": {"logit": list(map(step, a[n], b[n]))}, "obs": list(a[n]), "prev_state": [None] * 3}
+        for n in range(4)
+    ]
+    expected = {
+        "deep": {"logit": [collated(a[:, t], b[:, t]) for t in range(3)]},
+        "obs": a.swapaxes(0, 1),
+        "prev_state": [(None,) * 4] * 3,
+    }
+    assert_same(timestep_collate(batch), expected)
+
+
+def test_steps_of_lists_are_checked():
+    assert_same(timestep_collate([{"x": [[1, 2]]}]), {"x": [[torch.tensor([1]), torch.tensor([2])]]})
+    with pytest.raises(ValueError, match=r'batch\[1\]\["x"\] has 2 steps'):
+        timestep_collate([{"x": [[1]]}, {"x": [[1], [2]]}])
+    with pytest.raises(ValueError, match=r'batch\[1\]\["x"\]\[1\] has length 2'):
+        timestep_collate([{"x": [[1], [2]]}, {"x": [[1], [2, 3]]}])
+
+
+def test_items_that_are_lists_of_steps_give_fields_of_steps():
+    assert_same(timestep_collate([[{"x": 1}, {"x": 2}]]), {"x": torch.tensor([[1], [2]])})
+
+
 def test_default_decollate_edges():
     assert default_decollate(torch.ones(0, 3)) == []
     with pytest.raises(ValueError, match="has 3 rows"):

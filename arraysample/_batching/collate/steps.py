@@ -30,14 +30,10 @@ class StepWalk:
         types = set(map(type, values))
         kinds = kinds_of(values, types)
         if kinds == {"leaf"}:
-            self._check_steps(values, origin)
+            self.count_steps(values, origin)
             return collator.stack(values, types, origin, axis=1)
         if not any(map(_has_fields, kinds)):
-            steps, width = self._time_major(values, origin), len(values)
-            step_origin = origin._replace(
-                name=lambda index: f"{origin.name(index % width)}[{index // width}]"
-            )
-            return collator.field(steps, step_origin, depth and depth + 1)
+            return self.steps(values, origin, depth)
         if len(kinds) > 1:
             refuse_kinds(values, origin)
         _nested.check_depth(depth + 1, "items")
@@ -54,14 +50,20 @@ class StepWalk:
                 children.append(self.field(column, member, depth + 1))
         return collator.rebuild(first, parts[0], children)
 
+    def steps(self, values: Sequence[Any], origin: Origin, depth: int) -> Any:
+        """Collate values that each hold T steps, of which some are in a list."""
+        width = len(values)
+        step_origin = origin._replace(name=lambda index: f"{origin.name(index % width)}[{index // width}]")
+        return self._collator.field(self._time_major(values, origin), step_origin, depth and depth + 1)
+
     def _time_major(self, values: Sequence[Any], origin: Origin) -> list[Any]:
-        self._collator.grid = (self._check_steps(values, origin), len(values))
+        self._collator.grid = (self.count_steps(values, origin), len(values))
         return chain(zip(*map(rows_of, values), strict=True))
 
-    def _check_steps(self, values: Sequence[Any], origin: Origin) -> int:
+    def count_steps(self, values: Sequence[Any], origin: Origin) -> int:
         """Return T, after checking that every value so far holds that many steps."""
         for index, value in enumerate(values):
-            count = _count_steps(value, origin, index)
+            count = _length(value, origin, index)
             self._first = self._first or (count, origin)
             if count != self._first[0]:
                 raise ValueError(
@@ -77,7 +79,7 @@ def _has_fields(kind: Any) -> bool:
     return kind == "mapping" or isinstance(kind, type)
 
 
-def _count_steps(value: Any, origin: Origin, index: int) -> int:
+def _length(value: Any, origin: Origin, index: int) -> int:
     if isinstance(value, (list, tuple)):
         return len(value)
     if is_leaf(value) and shape_of(value):
@@ -92,7 +94,7 @@ def _steps_of(value: Any, origin: Origin, index: int, depth: int) -> Sequence[An
     """Return one item's kept field as a sequence of steps, turning fields of steps into steps of fields."""
     parts = _nested.members(value) if _has_fields(kind_of(value)) else None
     if parts is None:
-        _count_steps(value, origin, index)
+        _length(value, origin, index)
         return rows_of(value)
     _nested.check_depth(depth + 1, "items")
     keys = parts[0]
