@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,8 @@ def _changed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         real = np.vectorize(_is_real, otypes=[bool])(values)
         values = np.where(real, values, 0)
         if dtype.kind in "iu":
-            return ~real | (values % 1 != 0) | (values < np.iinfo(dtype).min) | (values > np.iinfo(dtype).max)
+            low, stop = _whole_range(dtype)
+            return ~real | (values % 1 != 0) | (values < low) | (values >= stop)
         return ~real | _changed(values.astype(np.float64), dtype)
     if not (is_numeric(dtype) and is_numeric(values.dtype)):
         if dtype.kind != values.dtype.kind and {dtype.kind, values.dtype.kind} != {"U", "T"}:
@@ -40,14 +42,22 @@ def _changed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return overflowed(values, values.astype(dtype))
     if values.dtype.kind == "f" and dtype.kind in "iu":
         # ARM casts 2.0**63 to the largest int64, which compares equal to it.
-        return (values.astype(dtype) != values) | (values >= np.float64(np.iinfo(dtype).max + 1))
+        return (values.astype(dtype) != values) | (values >= np.float64(_whole_range(dtype)[1]))
     return values.astype(dtype) != values
 
 
 def _is_real(value: object) -> bool:
     if isinstance(value, int):
         return abs(value) <= sys.float_info.max
-    return isinstance(value, (numbers.Number, np.bool_)) and not np.iscomplexobj(value)
+    return isinstance(value, (numbers.Number, np.bool_)) and not isinstance(
+        value, (complex, np.complexfloating)
+    )
+
+
+def _whole_range(dtype: np.dtype) -> tuple[int, int]:
+    """Return the least value of an integer or bool dtype, and one past its greatest."""
+    count = 2 if dtype.kind == "b" else 256**dtype.itemsize
+    return (-count // 2, count // 2) if dtype.kind == "i" else (0, count)
 
 
 def overflowed(values: np.ndarray, rounded: np.ndarray) -> np.ndarray:
@@ -63,12 +73,23 @@ def surviving_range(given: np.dtype, stored: np.dtype) -> tuple[float, float, in
     """
     if np.can_cast(given, stored):
         return None
-    if stored.kind == "b":
-        return 0.0, 2.0, 1
-    if stored.kind in "iu":
-        return float(np.iinfo(stored).min), float(np.iinfo(stored).max + 1), 1
+    if stored.kind in "biu":
+        low, stop = _whole_range(stored)
+        return float(low), float(stop), 1
     limits = float_limits(stored)
     overflow = math.ldexp(1 - float(limits.eps) / 4, limits.maxexp)  # Half a step past the largest.
-    if given.kind in "iu" and np.iinfo(given).max < overflow:
+    if given.kind in "iu" and _whole_range(given)[1] <= overflow:
         return None
     return math.nextafter(-overflow, 0), overflow, 0
+
+
+def check_narrowing(array: Any, narrow: str) -> None:
+    """Refuse integers, on the host or a GPU, that JAX would wrap around when it stores them as `narrow`."""
+    if np.dtype(narrow).kind in "iu" and 0 not in array.shape:
+        low, stop = _whole_range(np.dtype(narrow))
+        for end in (int(array.min()), int(array.max())):
+            if not low <= end < stop:
+                raise ValueError(
+                    f"{end} does not fit in {narrow}, the widest that JAX has without x64. "
+                    'Call jax.config.update("jax_enable_x64", True).'
+                )

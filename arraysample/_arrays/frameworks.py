@@ -4,53 +4,57 @@ from __future__ import annotations
 
 import importlib
 import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from .tables import DLPACK, NUMPY, TABLES, ModuleTable, Table
+
 Array = Any  # An array of the framework that the caller chose.
 ArrayLike = Any  # Any DLPack array, list or scalar.
-Framework = Any  # A name, a module with `from_dlpack`, or None.
+Framework = str | ModuleType | None  # A name, or a module with `from_dlpack`.
 
-NAMES = ("numpy", "cupy", "torch", "jax", "tensorflow")
+NAMES = tuple(TABLES)
 
-_ARRAY_TYPES = (
-    ("torch", "Tensor"),
-    ("jax", "Array"),
-    ("cupy", "ndarray"),
-    ("tensorflow", "Tensor"),
-    ("tensorflow", "Variable"),
-)
-_DLPACK_GPU = (2, 13)  # CUDA memory, and managed memory.
+# The types met so far whose table is known, and the commonest of those that are no arrays.
+_by_type: dict[type, Table | None] = dict.fromkeys((type(None), bool, int, float, str, list, tuple, dict))
+
+
+def find_table(value: object) -> Table | None:
+    """Return the table of an array's framework, or None for what is no array."""
+    cls = type(value)
+    if cls in _by_type:
+        return _by_type[cls]
+    if isinstance(value, np.generic):
+        return _by_type.setdefault(cls, None)
+    for name, table in TABLES.items():
+        if any(isinstance(value, getattr(sys.modules.get(name), kind, ())) for kind in table.array_types):
+            return _by_type.setdefault(cls, table)
+    return DLPACK if hasattr(cls, "__dlpack__") else None
+
+
+def table_of(value: object) -> Table:
+    """Return the table of an array's framework, and NumPy's for what is no array."""
+    return find_table(value) or NUMPY
+
+
+def table_for(framework: Framework, default: Table = NUMPY) -> Table:
+    """Return the table of a resolved framework, and `default` for None."""
+    if framework is None:
+        return default
+    return TABLES[framework] if isinstance(framework, str) else ModuleTable(framework)
 
 
 def framework_of(value: object) -> str | None:
     """Return the name of an array's framework, "dlpack" for any other array, and None for a non-array."""
-    if isinstance(value, np.ndarray):
-        return "numpy"
-    if value is None or isinstance(value, (int, float, str, list, np.generic)):
-        return None
-    for name, attribute in _ARRAY_TYPES:
-        if isinstance(value, getattr(sys.modules.get(name), attribute, ())):
-            return name
-    return "dlpack" if hasattr(type(value), "__dlpack__") else None
+    table = find_table(value)
+    return table.name if table else None
 
 
-def gpu_of(value: Any) -> int | None:
+def gpu_of(value: object) -> int | None:
     """Return the number of the CUDA device that holds `value`, or None if none does."""
-    source = framework_of(value)
-    if source == "torch":
-        return value.device.index if value.is_cuda else None
-    if source == "jax":
-        devices = () if isinstance(value, sys.modules["jax"].core.Tracer) else value.devices()
-        if len(devices) != 1 or next(iter(devices)).platform != "gpu":
-            return None
-    elif source == "tensorflow":
-        return int(value.device.rpartition(":")[2]) if "GPU:" in value.device else None
-    elif source in (None, "numpy"):
-        return None
-    kind, ordinal = value.__dlpack_device__()
-    return int(ordinal) if kind in _DLPACK_GPU else None
+    return table_of(value).gpu_of(value)
 
 
 def resolve_framework(framework: Framework) -> Framework:

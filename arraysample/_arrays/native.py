@@ -2,178 +2,147 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from .dtypes import same_size_integer
-from .frameworks import framework_of
+from .casts import changed, overflowed
+from .dtypes import DType, as_dtype, is_small_float, name_of, widened
+from .frameworks import Array, ArrayLike, find_table, table_of
 from .host import to_numpy
 from .interop import hand_over
-from .shared_memory import host_result, tensor_result
+from .shared_memory import host_result
+from .tables import DLPACK, NUMPY, TORCH, Table
+from .tables.base import Segments, per_sequence
 
 
-def is_traced(array: Any) -> bool:
+def is_traced(array: ArrayLike) -> bool:
     """Whether `array` is a placeholder of `jax.jit` or `tf.function`, which has no values to read."""
-    framework = framework_of(array)
-    if framework == "jax":
-        return isinstance(array, sys.modules["jax"].core.Tracer)
-    return framework == "tensorflow" and sys.modules["tensorflow"].is_symbolic_tensor(array)
+    return table_of(array).is_traced(array)
 
 
-def place(host: np.ndarray, like: Any) -> Any:
+def place(host: np.ndarray, like: ArrayLike) -> Array:
     """Return `host` in the framework and on the device of `like`, sharing memory if they allow it."""
-    framework = framework_of(like)
-    if framework == "torch":
-        return sys.modules["torch"].from_numpy(host).to(like.device, non_blocking=True)
-    if framework == "jax":
-        devices = () if is_traced(like) or not like.committed else tuple(like.devices())
-        return sys.modules["jax"].device_put(host, devices[0] if len(devices) == 1 else None)
-    if framework == "cupy":
-        with like.device:
-            return sys.modules["cupy"].asarray(host)
-    if framework == "tensorflow":
-        return sys.modules["tensorflow"].constant(host)
-    if framework == "dlpack" and hasattr(like, "__array_namespace__"):
-        return like.__array_namespace__().asarray(host, device=like.device)
-    return host
+    return table_of(like).place(host, like)
 
 
-def adopt(array: Any, like: Any) -> Any:
+def adopt(array: ArrayLike, like: Array) -> Array:
     """Like `place`, for a user's array: of any framework and layout, and checked for overflow."""
-    framework = framework_of(like)
-    if framework_of(array) == framework:
+    table = table_of(like)
+    if find_table(array) is table:
         return array
-    if framework == "cupy":
-        return place(to_numpy(array), like)
-    result = hand_over(to_numpy(array), framework)
-    if framework == "jax":  # The hand-off commits it to the CPU.
-        return place(to_numpy(result), like)
-    return result.to(like.device) if framework == "torch" else result
+    with table.on_device(like):
+        return table.move(hand_over(to_numpy(array), table.name), like)
 
 
-def reshape(array: Any, shape: tuple[int, ...]) -> Any:
-    framework = framework_of(array)
-    if framework == "tensorflow":
-        return sys.modules["tensorflow"].reshape(array, shape)
-    if framework == "dlpack":
-        return place(to_numpy(array).reshape(shape), array)
-    return array.reshape(shape)
+def reshape(array: Array, shape: tuple[int, ...]) -> Array:
+    return table_of(array).reshape(array, shape)
 
 
-def take(array: Any, index: np.ndarray, shared: bool = False) -> Any:
+def take(array: Array, index: np.ndarray, shared: bool = False) -> Array:
     """Return `array[index]` for a flat index that is known to be in range."""
-    framework = framework_of(array)
-    if framework == "dlpack":
-        return place(to_numpy(array).take(index, axis=0), array)
-    index = place(index, array)
-    if framework == "torch":
-        torch = sys.modules["torch"]
-        # `index_select` lacks these dtypes, but moves the same bits as signed integers.
-        wide_unsigned = str(array.dtype) in ("torch.uint16", "torch.uint32", "torch.uint64")
-        bits = array.view(getattr(torch, same_size_integer(array.dtype))) if wide_unsigned else array
-        out = tensor_result([bits], (len(index), *array.shape[1:])) if shared else None
-        rows = torch.index_select(bits, 0, index, out=out)
-        return rows.view(array.dtype) if wide_unsigned else rows
-    if framework == "tensorflow":
-        return sys.modules["tensorflow"].gather(array, index)
-    if framework == "cupy":
-        with array.device:
-            return array.take(index, axis=0)
-    return array.take(index, axis=0)
+    return table_of(array).take(array, index, shared)
 
 
-def join(arrays: Sequence[Any], axis: int | None, shared: bool = False) -> Any:
+def join(arrays: Sequence[Array], axis: int | None, shared: bool = False) -> Array:
     """Stack arrays of one framework and dtype along a new `axis`, or with None, concatenate their rows."""
-    first = arrays[0]
-    framework = framework_of(first)
-    if framework == "torch":
-        torch = sys.modules["torch"]
-        if axis is None:
-            return torch.cat(arrays)
-        shape = (*first.shape[:axis], len(arrays), *first.shape[axis:])
-        return torch.stack(arrays, axis, out=tensor_result(arrays, shape) if shared else None)
-    if framework == "tensorflow":
-        tf = sys.modules["tensorflow"]
-        return tf.concat(arrays, 0) if axis is None else tf.stack(arrays, axis)
-    if framework == "cupy":
-        cupy = sys.modules["cupy"]
-        with first.device:
-            return cupy.concatenate(arrays) if axis is None else cupy.stack(arrays, axis)
-    jnp = sys.modules["jax.numpy"]
-    return jnp.concatenate(arrays) if axis is None else jnp.stack(arrays, axis)
+    return table_of(arrays[0]).join(arrays, axis, shared)
 
 
-def promotion_dtype(array: Any) -> np.dtype:
+def promotion_dtype(array: Array) -> np.dtype:
     """Return the array's dtype in NumPy's terms, with float32 for the small floats that NumPy lacks."""
-    name = getattr(array.dtype, "name", None) or str(array.dtype).removeprefix("torch.")
-    return np.dtype("float32" if name.startswith(("bfloat", "float4_", "float6_", "float8_")) else name)
+    return widened(name_of(array.dtype))
 
 
-def cast(array: Any, dtype: np.dtype) -> Any:
-    framework = framework_of(array)
-    if framework == "torch":
-        return array.to(getattr(sys.modules["torch"], dtype.name))
-    if framework == "tensorflow":
-        return sys.modules["tensorflow"].cast(array, dtype)
-    if framework == "jax":
-        return array.astype(sys.modules["jax"].dtypes.canonicalize_dtype(dtype))
-    return array.astype(dtype, copy=False)
+def cast(array: Array, dtype: np.dtype) -> Array:
+    return table_of(array).cast(array, name_of(dtype))
 
 
-def spread(rows: Any, mask: np.ndarray, value: Any, name: str, shared: bool = False) -> Any:
+def without_small_floats(value: ArrayLike) -> ArrayLike:
+    """Return an array of bfloat16 or its kin as float32, which needs no ml_dtypes, and all else as it is."""
+    table = find_table(value)
+    small = table is not None and is_small_float(table.dtype_name(value))
+    return cast(value, np.dtype(np.float32)) if small else value
+
+
+def reduce_rows(rows: Array, plans: Segments, how: str) -> Array:
+    """Return the "sum", "mean", "max" or "min" of each sequence's rows. An empty one gives finite values.
+
+    Bools and integers are summed in 64 bits and averaged in float64, where the framework has those. Floats
+    keep their dtype, and those of under 32 bits are added up in float32.
+    """
+    table = table_of(rows)
+    if table is DLPACK:
+        return table.place(reduce_rows(to_numpy(rows), plans, how), rows)
+    given, adds = name_of(rows.dtype), how in ("sum", "mean")
+    kind = "f" if is_small_float(given) else as_dtype(rows.dtype).kind
+    if kind not in ("biufc" if adds else "biuf"):
+        raise TypeError(f"rows has dtype {given}, which has no {how}. Pass real numbers.")
+    if kind in "fc":
+        work, final = "float32" if given == "float16" else name_of(widened(given)), given
+    elif adds:
+        work = final = "float64" if how == "mean" else "uint64" if given in ("uint32", "uint64") else "int64"
+    else:
+        work, final = "uint8" if kind == "b" else given, given
+    result = table.reduce(rows if work == given else table.cast(rows, work), plans, "sum" if adds else how)
+    if how == "mean":
+        counts = per_sequence(np.maximum(plans.lengths, 1), rows).astype(work)
+        with table.on_device(rows):
+            result = result / table.place(counts, rows)
+    return result if work == final else table.cast(result, final)
+
+
+def spread(rows: Array, mask: np.ndarray, value: ArrayLike, name: str, shared: bool = False) -> Array:
     """Return an array with `rows`, in order, where `mask` is True and `value` elsewhere."""
-    framework = framework_of(rows)
-    if framework == "dlpack":
+    table = table_of(rows)
+    if table is DLPACK:
         return place(spread(to_numpy(rows), mask, value, name), rows)
-    filler = _filler(rows, value, name)
+    filler = checked_filler(value, rows, name)
     shape = (*mask.shape, *rows.shape[1:])
-    if framework == "numpy":
+    if table is NUMPY:
         result, out = host_result(shape, rows.dtype, shared)
-        out[...] = filler[0]
+        out[...] = filler
         out[mask] = rows
         return result
     count = rows.shape[0]
     index = np.full(mask.shape, count)
     index[mask] = np.arange(count)
-    return reshape(take(join([rows, filler], None), index.ravel(), shared), shape)
+    last = table.place(np.full((1, *rows.shape[1:]), filler), rows)
+    last = last if last.dtype == rows.dtype else table.cast(last, name_of(rows.dtype))
+    return table.reshape(table.take(table.join([rows, last], None), index.ravel(), shared), shape)
 
 
-def _filler(rows: Any, value: Any, name: str) -> Any:
-    """Return one row full of `value`, if the dtype of `rows` can hold it. Floats may round."""
-    if framework_of(value) is not None and not tuple(value.shape):
+def checked_filler(value: ArrayLike, rows: Array, name: str) -> np.ndarray:
+    """Return `value` as a read-only 0-d array, if the dtype of `rows` can hold it. Floats may round."""
+    if find_table(value) is not None and not tuple(value.shape):
         value = to_numpy(value)[()]
-    if isinstance(value, np.generic):
-        value = value.item()
-    shape = (1, *rows.shape[1:])
     if isinstance(rows, np.ndarray) and rows.dtype == object:
-        return np.full(shape, value, object)
-    if not isinstance(value, (numbers.Number, str)):
+        return np.full((), value, object)
+    if not isinstance(value, (numbers.Number, str, np.generic)):
         raise TypeError(f"{name} is {value!r}; it must be one number.")
-    framework = framework_of(rows)
-    try:
-        if framework == "torch":
-            torch = sys.modules["torch"]
-            held = torch.tensor(value, dtype=rows.dtype)
-        else:
-            # As an object a complex number is refused, where NumPy would warn and drop half of it.
-            given = np.array([value], object if isinstance(value, complex) else None)
-            with np.errstate(all="ignore"):
-                held = given.astype(getattr(rows.dtype, "as_numpy_dtype", rows.dtype))
-        fits = _survived(value, held.item())
-    except (OverflowError, RuntimeError, TypeError, ValueError):
-        fits = False
-    if not fits:
+    value = value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
+    filler = _filler(value, repr(value), rows.dtype, table_of(rows))
+    if filler is None:
         raise ValueError(f"{name} is {value!r}, which {rows.dtype} cannot hold. Pass a value that it can.")
-    if framework == "torch":
-        return held.to(rows.device).expand(shape)
-    return place(np.full(shape, held[0], held.dtype), rows)
+    return filler
 
 
-def _survived(value: Any, held: Any) -> bool:
-    if isinstance(held, (int, str)) or isinstance(value, str):
-        return held == value
-    return held == value or all(test(value) == test(held) for test in (np.isnan, np.isinf))
+@functools.lru_cache(maxsize=64, typed=True)
+def _filler(value: ArrayLike, spelling: str, dtype: DType, table: Table) -> np.ndarray | None:
+    """The check takes longer than padding a small batch. `spelling` tells -0.0 from 0.0 in the cache."""
+    name = name_of(dtype)
+    in_torch = table is TORCH and is_small_float(name)  # Only torch has these without ml_dtypes.
+    given, held = np.array(value), widened(name) if in_torch else as_dtype(dtype)
+    if held.kind in "mM" and given.dtype.kind == "i":
+        given = given.view(held)
+    if held.kind != "O" and changed(given, held):
+        return None
+    filler = (given if held.kind == "c" else given.real).astype(held)
+    if in_torch and overflowed(
+        filler, to_numpy(table.cast(table.cast(table.share(filler), name), "float32"))
+    ):
+        return None
+    filler.flags.writeable = False
+    return filler

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 import operator
 from collections.abc import Sequence
@@ -13,6 +14,11 @@ MAX_ITEMS = 2**31 - 1
 
 Integer = int | np.integer
 Size = Integer | Sequence[Integer]
+
+
+def shown(value: Any) -> Any:
+    """Return `value` for a message, with an integer of too many digits to read or print in short form."""
+    return f"{decimal.Decimal(value):.3g}" if isinstance(value, int) and abs(value) > 10**40 else value
 
 
 def integer(value: Any, name: str) -> int:
@@ -28,7 +34,7 @@ def whole_number(value: Any, name: str, least: int = 0, most: float = math.inf) 
     number = integer(value, name)
     if not least <= number <= most:
         bound = f"at least {least}" if number < least else f"at most {most}"
-        raise ValueError(f"{name} is {number}; it must be {bound}.")
+        raise ValueError(f"{name} is {shown(number)}; it must be {bound}.")
     return number
 
 
@@ -40,13 +46,16 @@ def real_number(value: Any, name: str, most: float) -> float:
     """Return a float from 0 to `most`."""
     if isinstance(value, (str, bytes)) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} is {value!r}; pass a number.")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is {shown(value)}; it must be from 0 to {most:g}.") from None
     if not 0 <= number <= most:
         raise ValueError(f"{name} is {number}; it must be from 0 to {most:g}.")
     return number + 0.0  # Not -0.0.
 
 
-def one_of(value: Any, name: str, options: tuple[str, ...]) -> str:
+def one_of(value: object, name: str, options: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} is {value!r}; pass {' or '.join(map(repr, options))}.")
     return value

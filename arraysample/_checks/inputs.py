@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.dtypes import is_numeric
-from .._arrays.frameworks import ArrayLike, framework_of
-from .._arrays.host import check_unmasked, to_numpy
-from .._nesting.containers import check_depth
-from .arguments import MAX_ITEMS
+from .._arrays.frameworks import ArrayLike, find_table
+from .._arrays.host import PYTHON_NUMBERS, check_unmasked, from_numbers, to_numpy
+from .._arrays.native import without_small_floats
+from .._nesting.containers import check_depth, is_pandas
+from .arguments import MAX_ITEMS, shown
 
 LARGEST = sys.float_info.max
 
-_NUMBERS = {bool, int, float, complex, *np.sctypeDict.values()}
+_NUMBERS = PYTHON_NUMBERS | set(np.sctypeDict.values())
 
 
 class Bounds(NamedTuple):
@@ -33,31 +35,91 @@ def weight_bounds(name: str, capacity: int) -> Bounds:
 
 
 def host_array(value: ArrayLike, name: str, depth: int = 0) -> np.ndarray:
-    """Return an array, a number, or nested lists of either, as NumPy. It may alias `value`."""
-    if not isinstance(value, (list, tuple)):
+    """Return an array, a number, or nested lists of either, as NumPy. It may alias `value`.
+
+    Anything else comes back as objects, for the caller to refuse.
+    """
+    if type(value) is np.ndarray:
+        return value
+    if type(value) in _NUMBERS:
+        return np.asarray(value)
+    if isinstance(value, (list, tuple)):
+        return _from_list(value, name, depth + 1)
+    if find_table(value):
         check_unmasked(value, name)
         return to_numpy(value)
-    check_depth(depth + 1, name)
-    if not set(map(type, value)) <= _NUMBERS:
-        # One by one, since NumPy would drop a mask, and cannot read gradients or GPU memory.
-        members = [host_array(member, name, depth + 1)[()] for member in value]
+    if isinstance(value, Mapping):  # NumPy would read the keys of one that is no dict.
+        return np.fromiter([value], object).reshape(())
+    return _from_pandas(value, name) if is_pandas(value, "DataFrame", "Series") else np.asarray(value)
+
+
+def _from_list(members: Sequence[Any], name: str, depth: int) -> np.ndarray:
+    check_depth(depth, name)
+    types = set(map(type, members))
+    if types <= PYTHON_NUMBERS:
+        array = from_numbers(members, types)
+        if int not in types:
+            return array
     else:
-        members = list(value)
-    try:
-        array = np.asarray(members)
-    except ValueError as error:
-        raise ValueError(f"{name} is not a rectangular array: {error}") from None
-    return _unrounded(members, array) if array.dtype == np.float64 and (abs(array) >= 2**53).any() else array
-
-
-def _unrounded(members: list[Any], array: np.ndarray) -> np.ndarray:
-    """NumPy reads integers beside a float, or on both sides of 2**63, as floats, which may round them."""
+        if not types <= _NUMBERS:
+            # One by one, since NumPy would drop a mask, and cannot read gradients or GPU memory.
+            members = [host_array(member, name, depth) for member in members]
+        try:
+            array = np.asarray(members)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: {error}") from None
+        if array.dtype == object:  # Among objects NumPy leaves a 0-d array as it is.
+            return np.frompyfunc(lambda member: member[()] if type(member) is np.ndarray else member, 1, 1)(
+                array
+            )
+    if not _may_be_rounded(array):
+        return array
     exact = np.array([member.tolist() if hasattr(member, "tolist") else member for member in members], object)
     if all(isinstance(number, int) and 0 <= number < 2**64 for number in exact.flat):
         return exact.astype(np.uint64)
-    return (
-        exact if any(isinstance(number, int) and float(number) != number for number in exact.flat) else array
-    )
+    return exact if _rounded(exact).any() else array
+
+
+def _from_pandas(table: Any, name: str) -> np.ndarray:
+    array = np.asarray(table)
+    if array.dtype == object and array.ndim == 1:  # A column of arrays, lists or strings.
+        return _from_list(array.tolist(), name, 1)
+    if _may_be_rounded(array):
+        exact = np.asarray(table.astype(object))
+        if (rounded := _rounded(exact)).any():
+            label, number = first_of(rounded, exact, name)
+            raise ValueError(
+                f"{label} is {number}, which pandas would round to a float. Pass a mapping of columns, such "
+                "as dict(frame), with no missing value among integers."
+            )
+    return array
+
+
+def _may_be_rounded(array: np.ndarray) -> bool:
+    """Integers beside a float, or on both sides of 2**63, are read as floats, which may round them."""
+    return array.dtype == np.float64 and bool((abs(array) >= 2**53).any())
+
+
+_rounded = np.vectorize(lambda number: isinstance(number, int) and float(number) != number, otypes=[bool])
+
+
+def check_numbers(array: np.ndarray, name: str) -> None:
+    """Name the first of an array of objects that is no number, if there is one."""
+    if array.dtype != object:
+        return
+    strange = np.vectorize(lambda member: not hasattr(type(member), "__float__"), otypes=[bool])(array)
+    if strange.any():
+        label, member = first_of(strange, array, name)
+        if hasattr(member, "toarray"):
+            remedy = "Make it dense with toarray()."
+        elif isinstance(member, Mapping):
+            remedy = f"Pass list({label}.values()), or one of its values."
+        elif isinstance(member, Iterable) and not isinstance(member, (str, bytes)):
+            remedy = f"Pass list({label})."
+        else:
+            remedy = "Put a number in its place."
+        found = "None" if member is None else f"of type {type(member).__name__}"
+        raise TypeError(f"{label} is {found}, where numbers are needed. {remedy}")
 
 
 def check_integer_dtype(dtype: np.dtype, name: str) -> None:
@@ -78,42 +140,45 @@ def _clean(array: np.ndarray, dtype: type) -> np.ndarray:
 
 def host_integers(value: ArrayLike, name: str) -> np.ndarray:
     array = host_array(value, name)
-    if array.size == 0 and not framework_of(value):  # An empty list has no dtype of its own.
+    if array.size == 0 and not find_table(value):  # An empty list has no dtype of its own.
         return np.empty(array.shape, np.int64)
     if array.dtype == object and all(type(member) is int for member in array.flat):
         too_large = bool(array.size) and max(map(abs, array.flat)) >= 2**63
     else:
+        check_numbers(array, name)
         check_integer_dtype(array.dtype, name)
         too_large = array.dtype.kind == "u" and array.itemsize == 8 and int(array.max(initial=0)) >= 2**63
     if too_large:
-        raise IndexError(f"{name} holds {max(array.flat, key=abs)}, which is too large for an index.")
+        raise IndexError(f"{name} holds {shown(max(array.flat, key=abs))}, which is too large for an index.")
     return _clean(array, np.int64)
 
 
 def host_floats(value: ArrayLike, name: str) -> np.ndarray:
-    if framework_of(value) == "torch" and value.is_floating_point() and value.element_size() < 4:
-        value = value.float()  # So that bfloat16 does not need ml_dtypes.
-    array = host_array(value, name)
-    if array.dtype != object or not all(hasattr(member, "__float__") for member in array.flat):
+    array = host_array(without_small_floats(value), name)
+    if array.dtype != object:
         check_real_dtype(array.dtype, name)
+    check_numbers(array, name)
     try:
         return _clean(array, np.float64)
     except OverflowError:
-        raise ValueError(f"{name} holds a number too large for float64. Scale them down.") from None
+        label, number = first_of(np.asarray(abs(array) > LARGEST), array, name)
+        raise ValueError(f"{label} is {number}, which is too large for float64. Scale them down.") from None
 
 
 def check_item_limit(value: ArrayLike, name: str) -> None:
     """Refuse too many items before anything is allocated for them."""
-    count = len(value) if isinstance(value, range) else math.prod(getattr(value, "shape", ()))
+    count = math.prod(getattr(value, "shape", ()))
+    if isinstance(value, range):  # `len` overflows on a long one.
+        count = -((value.start - value.stop) // value.step)
     if count > MAX_ITEMS:
-        raise ValueError(f"{name} has {count} items; at most {MAX_ITEMS} are supported.")
+        raise ValueError(f"{name} has {shown(count)} items; at most {MAX_ITEMS} are supported.")
 
 
 def first_of(bad: np.ndarray, array: np.ndarray, name: str) -> tuple[str, Any]:
     """Return `name[position]` and the value there, for the first position where `bad` is true."""
     position = np.unravel_index(np.argmax(bad), bad.shape)
     label = f"{name}[{', '.join(map(str, position))}]" if position else name
-    return label, array[position]
+    return label, shown(array[position])
 
 
 def describe_index(label: str, index: int, name: str, limit: int, low: int = 0) -> IndexError:
@@ -135,13 +200,13 @@ def describe_value(label: str, value: float, bounds: Bounds) -> ValueError:
     return ValueError(f"{label} is {value}; {bounds.name} {rule}")
 
 
-def index_error(indices: Any, name: str, limit: int, low: int = 0) -> IndexError:
+def index_error(indices: ArrayLike, name: str, limit: int, low: int = 0) -> IndexError:
     """Return the error for indices that a kernel refused."""
     array = to_numpy(indices)
     return describe_index(*first_of((array < low) | (array >= limit), array, name), name, limit, low)
 
 
-def value_error(values: Any, bounds: Bounds) -> ValueError:
+def value_error(values: ArrayLike, bounds: Bounds) -> ValueError:
     """Return the error for values that a kernel refused."""
     array = to_numpy(values)
     good = (array >= bounds.low) & (array <= bounds.high)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, Union
 
 import numpy as np
 
+from .._arrays.dtypes import DType
 from .._arrays.frameworks import Array, ArrayLike, Framework, resolve_framework
 from .._checks.inputs import Bounds
 from .cpu import CpuBackend
 
 if TYPE_CHECKING:
+    import torch
+
     from .fields import Field
 
-Device = Any  # "cpu", "cuda", "cuda:N" or a torch.device.
+Device = Union[str, "torch.device"]  # "cpu", "cuda", "cuda:N" or a torch.device.
 Raw = Any  # An array on the backend's device: NumPy's or CuPy's.
 
 
@@ -47,13 +50,13 @@ class Backend(Protocol):
     def pack(self, fields: Sequence[Field], leaves: Sequence[Raw], count: int, width: int) -> Raw:
         """Return `count` rows of `width` bytes, flat, from `data` arrays. Refuse values that would change."""
 
-    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Raw:
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Raw:
         """Allocate a result."""
 
-    def allocate(self, shape: int | tuple[int, ...], dtype: Any, zeroed: bool = True) -> Raw:
+    def allocate(self, shape: int | tuple[int, ...], dtype: DType, zeroed: bool = True) -> Raw:
         """Allocate state, aligned to a cache line."""
 
-    def view(self, shape: tuple[int, ...], dtype: Any, array: Raw, offset: int, strides: Any = None) -> Raw:
+    def view(self, shape: tuple[int, ...], dtype: DType, array: Raw, offset: int, strides: Any = None) -> Raw:
         """Reinterpret a contiguous array from a byte offset, like the `np.ndarray` constructor."""
 
     def put(self, array: ArrayLike) -> Raw:
@@ -79,12 +82,10 @@ class Backend(Protocol):
 
 
 def open_backend(device: Device, framework: Framework) -> Backend:
-    is_torch = type(device).__module__ == "torch"
-    match = (
-        re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device)) if is_torch or isinstance(device, str) else None
-    )
+    is_device = isinstance(device, str) or type(device).__module__ == "torch"
+    match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device)) if is_device else None
     if match is None:
-        error = ValueError if is_torch or isinstance(device, str) else TypeError
+        error = ValueError if is_device else TypeError
         raise error(f'device is {device!r}; pass "cpu", "cuda", "cuda:N" or a torch.device of those.')
     if match[1] == "cpu":
         return CpuBackend(resolve_framework(framework))

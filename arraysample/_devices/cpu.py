@@ -2,42 +2,34 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._arrays.frameworks import Array, ArrayLike, Framework
+from .._arrays.dtypes import DType
+from .._arrays.frameworks import Array, ArrayLike, Framework, table_for, table_of
 from .._arrays.host import aligned_empty, to_numpy
 from .._arrays.interop import hand_over
 from .._checks.inputs import Bounds, host_array, host_floats, host_integers
 from ..kernels import cpu
-from ..kernels.cpu.foreign import widen_from
 from .fields import pack_on_host
 from .locks import new_lock
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
 _ndarray = np.ndarray
 
+# For each type met so far that needs no closer look, the one call that turns it into NumPy.
+_readers: dict[type, Callable[[Any], np.ndarray]] = dict.fromkeys(
+    (int, float, np.int32, np.int64, np.float32, np.float64), np.array
+)
 
-def _unwrap(value: Any, widen: bool = False) -> Any:
-    """Return a plain CPU tensor as NumPy by the shortest way, and anything else as it is."""
-    torch: Any = sys.modules.get("torch")
-    if type(value) is getattr(torch, "Tensor", None):
-        try:
-            # A learner's priorities. `numpy()` and a cast would add a tenth to its step.
-            if widen and value.dtype is torch.float32 and value.is_cpu and value.is_contiguous():
-                address = value.data_ptr()
-                if address and not value.is_neg():
-                    wide = np.empty(value.shape)
-                    widen_from(address, wide.ravel())
-                    return wide
-            return (value.detach() if value.requires_grad else value).numpy()
-        except (RuntimeError, TypeError):  # Not plain: on a GPU, negated lazily, bfloat16.
-            pass
-    return value
+
+def _read_new(value: ArrayLike) -> ArrayLike:
+    """Return a learning framework's array as NumPy, and anything else as it is."""
+    table = table_of(value)
+    return _readers.setdefault(type(value), table.to_numpy)(value) if table.on_any_device else value
 
 
 class CpuBackend:
@@ -55,42 +47,47 @@ class CpuBackend:
         self.assign: Callable[..., Any] = np.copyto
         self.data: Callable[..., Any] = host_array
         self.pack: Callable[..., Any] = pack_on_host
-        self.empty: Callable[..., Any] = np.empty if framework in (None, "numpy", "torch") else aligned_empty
-        self.export: Callable[..., Any] = partial(hand_over, target=framework)
-        self.export_data: Callable[..., Any] = self.export
-        if framework in (None, "numpy"):
-            self.export = self.export_data = np.asarray
-        elif framework == "torch":
-            self.export = sys.modules["torch"].from_numpy
+        table, general = table_for(framework), partial(hand_over, target=framework)
+        self.empty: Callable[..., Any] = aligned_empty if table.immutable else np.empty
+        self.export: Callable[..., Array]
+        self.export_data: Callable[..., Array]
+        self.export, self.export_data = table.exporters() or (general, general)
 
-    def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> Array:
+    def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> np.ndarray:
         if type(value) is not _ndarray:
-            value = _unwrap(value)
-        if type(value) is _ndarray and value.dtype is _INT64 and value.flags.carray:
-            return value
+            value = _readers.get(type(value), _read_new)(value)
+        if type(value) is _ndarray:
+            if value.dtype is _INT64 and value.flags.carray:
+                return value
+            if value.dtype.kind == "i":
+                return value.astype(_INT64, "C")
         return host_integers(value, name)
 
-    def floats(self, value: ArrayLike, bounds: Bounds) -> Array:
+    def floats(self, value: ArrayLike, bounds: Bounds) -> np.ndarray:
         if type(value) is not _ndarray:
-            value = _unwrap(value, True)
+            try:
+                value = _readers.get(type(value), _read_new)(value)
+            except TypeError:  # NumPy has no bfloat16 without ml_dtypes.
+                return host_floats(value, bounds.name)
         if type(value) is _ndarray:
-            if value.dtype is _FLOAT64 and value.flags.carray:
+            dtype = value.dtype
+            if dtype is _FLOAT64 and value.flags.carray:
                 return value
-            if value.dtype is _FLOAT32:
+            if dtype is _FLOAT32 or dtype.kind in "fi":
                 return value.astype(_FLOAT64, "C")
         return host_floats(value, bounds.name)
 
-    def stamps(self, value: ArrayLike) -> Array:
+    def stamps(self, value: ArrayLike) -> np.ndarray:
         if type(value) is not _ndarray:
-            value = _unwrap(value)
-        if type(value) is _ndarray and value.dtype is _INT32 and value.flags.carray:
-            return value
+            value = _readers.get(type(value), _read_new)(value)
+        if type(value) is _ndarray and value.dtype is _INT32:
+            return value if value.flags.carray else value.copy()
         return host_integers(value, "stamps").astype(_INT32)
 
-    def allocate(self, shape: int | tuple[int, ...], dtype: Any, zeroed: bool = True) -> Array:
+    def allocate(self, shape: int | tuple[int, ...], dtype: DType, zeroed: bool = True) -> np.ndarray:
         return aligned_empty(shape, dtype, np.zeros if zeroed else np.empty)
 
-    def put(self, array: ArrayLike) -> Array:
+    def put(self, array: ArrayLike) -> np.ndarray:
         return np.asarray(to_numpy(array), order="C")
 
     def check(self) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,10 +23,16 @@ def is_dataclass(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+def is_pandas(value: object, *kinds: str) -> bool:
+    """Whether `value` is of one of these pandas classes, such as "DataFrame"."""
+    return any(isinstance(value, getattr(sys.modules.get("pandas"), kind, ())) for kind in kinds)
+
+
 def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
-    """Return a container's keys and children, or None for a leaf."""
+    """Return a container's keys and children, or None for a leaf. A pandas frame or series is a leaf."""
     if isinstance(value, Mapping):
-        return list(value), list(value.values())
+        keys = list(value.keys())  # Iterating over a TensorDict itself gives its rows.
+        return keys, [value[key] for key in keys]
     if is_namedtuple(value):
         return value._fields, value
     if isinstance(value, (list, tuple)):
@@ -35,42 +43,101 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     return None
 
 
-def frame_columns(value: Any) -> dict[Any, np.ndarray] | None:
-    """Return a pandas frame's columns by label, each in its own dtype, or None for anything else."""
-    if not isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+def labelled(value: Any) -> dict[Hashable, Any] | None:
+    """Return a pandas frame's columns or a series' entries by label, or None for anything else."""
+    if not is_pandas(value, "DataFrame", "Series"):
         return None
-    return {label: np.asarray(column) for label, column in value.items()}
+    labels = value.keys()
+    if not labels.is_unique:
+        raise ValueError(
+            f"The {type(value).__name__} has the label {labels[labels.duplicated()][0]!r} twice. "
+            "Rename one, or pass its to_numpy()."
+        )
+    return dict(value.items())
 
 
-def new_dataclass(cls: type, names: Iterable[str], children: Iterable[Any]) -> Any:
-    """Fill an instance without `__init__`, whose checks and conversions were written for one item."""
-    instance: Any = object.__new__(cls)
-    for name, child in zip(names, children, strict=True):
+def frame_columns(value: object) -> dict[Hashable, np.ndarray] | None:
+    """Return a pandas frame's columns by label, each in its own dtype, or None for anything else."""
+    columns = labelled(value) if is_pandas(value, "DataFrame") else None
+    return None if columns is None else {label: np.asarray(column) for label, column in columns.items()}
+
+
+def new_container(cls: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+    """Return a dict, OrderedDict, list, tuple, NamedTuple or dataclass that holds `children`."""
+    if issubclass(cls, dict):
+        return cls(zip(keys, children, strict=True))
+    if issubclass(cls, (list, tuple)):
+        return getattr(cls, "_make", cls)(children)
+    instance = object.__new__(cls)  # Without `__init__`, whose checks were written for one item.
+    for name, child in zip(keys, children, strict=True):
         object.__setattr__(instance, name, child)
     return instance
 
 
-def rebuild(like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-    """Return a container of `like`'s type that holds `children`. The inverse of `members`."""
+def rebuild(like: Any, keys: Sequence[Any], children: Sequence[Any], sources: Sequence[Any] = ()) -> Any:
+    """Return a container of `like`'s type that holds `children`. The inverse of `members`.
+
+    Attributes beside the members belong to the container that has them. They are kept only if `sources`,
+    the containers that the children came from, are given and agree on them. A mapping whose type cannot
+    hold the children gives a dict.
+    """
     cls = type(like)
-    if cls is dict:
-        return dict(zip(keys, children, strict=True))
-    if isinstance(like, dict) or (isinstance(like, MutableMapping) and hasattr(like, "__copy__")):
-        # A copy keeps what a constructor would need, such as a defaultdict's factory.
-        result = copy.copy(like)
-        for key, child in zip(keys, children, strict=True):
-            result[key] = child
-        return result
+    if cls is dict or cls is list or cls is tuple:
+        return new_container(cls, keys, children)
+    extras = _extras(like, keys)
+    agreed = bool(sources) and all(_same(_extras(source, keys), extras) for source in sources)
     if isinstance(like, Mapping):
-        return cls(dict(zip(keys, children, strict=True)))
-    if is_namedtuple(like):
-        return cls._make(children)
-    if isinstance(like, (list, tuple)):
-        return cls(children)
-    return new_dataclass(cls, keys, children)
+        return _new_mapping(like, dict(zip(keys, children, strict=True)), agreed)
+    result = new_container(cls, keys, children)
+    if agreed and extras:
+        vars(result).update(extras)
+    return result
 
 
-def step(container: Any, key: Any) -> str:
+def _extras(container: object, keys: Sequence[Any]) -> dict[str, Any]:
+    return {name: value for name, value in getattr(container, "__dict__", {}).items() if name not in keys}
+
+
+def _same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(
+        value is second[name] or (type(value) in (str, int, float) and repr(value) == repr(second[name]))
+        for name, value in first.items()
+    )
+
+
+def _new_mapping(like: Any, contents: dict[Any, Any], with_extras: bool) -> Mapping[Any, Any]:
+    """Mapping types share no constructor, so try each way in turn, and check what it gives."""
+    cls: Any = type(like)
+    # Copying a mapping that is no dict and has no `__copy__` would share its storage.
+    copies = with_extras and (isinstance(like, dict) or hasattr(like, "__copy__"))
+    ways: list[Callable[[], Any]] = [lambda: _filled(copy.copy(like), like, contents)] if copies else []
+    if isinstance(like, dict):
+        ways.append(lambda: _filled(cls.__new__(cls), like, contents))
+    for way in (*ways, lambda: cls(contents), lambda: _filled(cls(), like, contents)):
+        with contextlib.suppress(Exception):
+            result = way()
+            # Unless it is a copy, a mapping that iterates over rows would not know its new length.
+            held = list(result.keys() if copies else result)
+            if held == list(contents) and all(type(result[key]) is type(contents[key]) for key in held):
+                return result
+    return contents
+
+
+def _filled(result: Any, like: Any, contents: dict[Any, Any]) -> Any:
+    """Put `contents` in a mapping, and in its attributes too where `like` keeps its members there."""
+    attributes = getattr(like, "__dict__", {})
+    if attributes is like:
+        object.__setattr__(result, "__dict__", result)
+    if isinstance(like, collections.defaultdict):
+        result.default_factory = like.default_factory
+    for key, child in contents.items():
+        result[key] = child
+        if key in attributes and attributes[key] is like[key]:
+            vars(result)[key] = result[key]
+    return result
+
+
+def step(container: object, key: object) -> str:
     """Spell the access to a member as the user would type it: `.obs`, `["obs"]` or `[0]`."""
     if is_namedtuple(container) or is_dataclass(container):
         return f".{key}"
@@ -89,8 +156,4 @@ def map_leaves(function: Callable[[Any], Any], value: Any, name: str, depth: int
         return function(value)
     check_depth(depth + 1, name)
     keys, children = parts
-    result = rebuild(value, keys, [map_leaves(function, child, name, depth + 1) for child in children])
-    if is_dataclass(value):  # Keep what `__post_init__` added.
-        for attribute in getattr(value, "__dict__", {}).keys() - set(keys):
-            vars(result)[attribute] = vars(value)[attribute]
-    return result
+    return rebuild(value, keys, [map_leaves(function, child, name, depth + 1) for child in children], [value])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .containers import check_depth, is_dataclass, is_namedtuple, members, new_dataclass, step
+from .containers import check_depth, is_dataclass, is_namedtuple, labelled, members, new_container, step
 
 _PLAIN: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict, "list": list, "tuple": tuple}
 
@@ -120,7 +120,8 @@ class Structure:
                 pass
         if self.cls is None:
             return (item,)
-        parts = members(item)
+        by_label = labelled(item)
+        parts = members(item if by_label is None else by_label)
         if parts is None:
             raise ValueError(
                 f"{name} is a {type(item).__name__}, but the first item had a {self.cls.__name__} there."
@@ -146,16 +147,7 @@ class Structure:
             return dict(zip(self.keys, leaves))  # noqa: B905  There may be more leaves, for others.
         if self.cls is None:
             return next(leaves)
-        values = [child.build(leaves) for child in self.children]
-        if issubclass(self.cls, dict):
-            return self.cls(zip(self.keys, values, strict=True))
-        if self.cls in (list, tuple):
-            return self.cls(values)
-        return (
-            self.cls._make(values)
-            if issubclass(self.cls, tuple)
-            else new_dataclass(self.cls, self.keys, values)
-        )
+        return new_container(self.cls, self.keys, [child.build(leaves) for child in self.children])
 
     def to_json(self) -> dict[str, Any] | None:
         if self.cls is None:

@@ -70,7 +70,7 @@ def test_clean_memory_is_shared_unless_a_copy_is_asked_for(target, dtype):
         result = convert(source, framework(target), copy=copy)
         assert is_of(result, target)
         assert (address(result) == source.ctypes.data) == (not copy)
-        assert_same(result, source)
+        assert_same(host(result), source)
 
 
 @each("source")
@@ -80,7 +80,7 @@ def test_every_pair_of_frameworks(source, target):
     array = native(source, values)
     result, copied = convert(array, framework(target)), convert(array, framework(target), copy=True)
     assert is_of(result, target) and is_of(copied, target)
-    assert_same([result, copied], [values, values])
+    assert_same([host(result), host(copied)], [values, values])
     assert address(copied) != address(array)
     if target in ("numpy", source) or (source == "torch" and address(array) % 64 == 0):
         assert address(result) == address(array)
@@ -111,13 +111,13 @@ AWKWARD = {
 def test_awkward_memory_is_shared_safely_or_copied(target, make):
     source = make()
     result = convert(source, framework(target))
-    assert_same(result, source.astype(np.int32))
+    assert_same(host(result), source.astype(np.int32))
     if source.size and address(result) != source.ctypes.data:
         with pytest.raises(ValueError, match="cannot share"):
             convert(source, framework(target), copy=False)
     else:
         assert source.flags.writeable
-        assert_same(convert(source, framework(target), copy=False), source)
+        assert_same(host(convert(source, framework(target), copy=False)), source)
 
 
 @each("source", ["jax", "tensorflow"])
@@ -151,7 +151,8 @@ def test_jax_without_x64():
     for value in (np.array([2**32 + 5]), np.array([-(2**31) - 1]), np.array([2**32], np.uint64)):
         with pytest.raises(ValueError, match="x64"):
             convert(value, "jax")
-    assert_same(convert([np.array([5]), np.array([0.1])], "jax"), [np.int32([5]), np.float32([0.1])])
+    narrowed = convert([np.array([5]), np.array([0.1])], "jax")
+    assert_same(list(map(host, narrowed)), [np.int32([5]), np.float32([0.1])])
     with jax.enable_x64(True):
         assert host(convert(np.array([2**32 + 5]), "jax")).tolist() == [2**32 + 5]
         assert SumTree.from_weights([1], framework="jax").sample(1).dtype == np.int64
@@ -191,8 +192,8 @@ def test_results_come_in_the_framework(device, name):
     tree, plain = SumTree.from_weights([1, 2, 3], **options), SumTree.from_weights([1, 2, 3], seed=0)
     drawn = tree.sample((2, 5))
     assert is_of(drawn, name)
-    assert_same(drawn, plain.sample((2, 5)).astype(np.int64 if wide else np.int32))
-    assert_same(tree[1], np.array(2, np.float64 if wide else np.float32))
+    assert_same(host(drawn), plain.sample((2, 5)).astype(np.int64 if wide else np.int32))
+    assert_same(host(tree[1]), np.array(2, np.float64 if wide else np.float32))
     assert tree.sample(0).shape == (0,)
     buffer = TrajectoryBuffer(9, windows={"x": [0, 1]}, next_fields=["x"], **options)
     for x in range(4):

@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from arraysample import PrioritizedSampler, ReplayBuffer, SumTree, _cuda_driver, choice
+from arraysample import MinTree, PrioritizedSampler, ReplayBuffer, SumTree, choice, convert
+from arraysample._devices.cuda import driver
 from tests.support.cuda import on_gpu
 from tests.support.emulator import KernelError, emulated_gpu
 from tests.support.helpers import run_python
@@ -121,10 +122,11 @@ def test_graph_capture_is_refused_and_changes_nothing(cupy, torch):
     trees = [SumTree.from_weights([1, 2], device="cuda", framework=name, seed=0) for name in (None, "torch")]
     stream, indices = cupy.cuda.Stream(), torch.tensor([0])
     stream.capturing = True
-    with stream, pytest.raises(RuntimeError, match="CUDA graph"):
-        trees[0].sample(3)
+    for tree in trees:
+        with stream, pytest.raises(RuntimeError, match="CUDA graph"):
+            tree.sample(3)
     with torch.cuda.stream(stream):
-        for call in (lambda: trees[1].sample(3), lambda: trees[0][indices]):
+        for call in (lambda: trees[1].sample(3), lambda: trees[0].sample(3), lambda: trees[0][indices]):
             with pytest.raises(RuntimeError, match="CUDA graph"):
                 call()
     assert cupy.cuda.get_current_stream().ptr == 0
@@ -208,7 +210,7 @@ def test_memory_used_on_a_second_stream_outlives_its_kernels(gpu, cupy):
 
 def test_a_large_upload_is_not_staged(gpu, monkeypatch):
     tree = SumTree(100, device="cuda")
-    monkeypatch.setattr(_cuda_driver, "_MOST_STAGED", 80)
+    monkeypatch.setattr(driver, "_MOST_STAGED", 80)
     waits = gpu.downloads
     tree[np.arange(10)] = np.arange(10)
     assert gpu.downloads == waits
@@ -234,3 +236,40 @@ def test_borrowed_indices_outlive_the_write_that_follows_a_broadcast(gpu, monkey
 def test_choice_reads_its_weights_on_torchs_stream(cupy, torch):
     with torch.cuda.stream(cupy.cuda.Stream()):
         assert torch.to_list(choice([0, 1.0], 4, device="cuda", framework="torch")) == [1] * 4
+
+
+def test_a_stream_chosen_with_use_stays_current(cupy, torch):
+    chosen = cupy.cuda.Stream().use()
+    for options in ({"device": "cuda", "framework": "torch"}, {"device": "cuda:1"}):
+        SumTree.from_weights([1, 2], **options).sample(1)
+        assert cupy.cuda.get_current_stream() is chosen
+
+
+def test_a_tensor_is_ordered_before_the_per_thread_stream(gpu, cupy, torch):
+    from tests.support.emulator.streams import Stream
+
+    Stream(gpu, 2).use()
+    tree = SumTree(4, device="cuda")
+    tree[:] = torch.tensor(np.ones(4))
+    assert tree.total == 4
+    assert convert(torch.tensor([1, 2]), "cupy").tolist() == [1, 2]
+
+
+def test_a_scalar_negative_zero_keeps_its_sign(cupy):
+    tree = MinTree(1, device="cuda")
+    tree[0] = -0.0
+    on_cpu = MinTree(1)
+    on_cpu[0] = -0.0
+    assert tree[0].get().tobytes() == on_cpu[0].tobytes()
+    assert np.signbit(tree._backend.put(np.array(-0.0)).get())
+    assert np.signbit(convert(np.array(-0.0), "cupy").get())
+
+
+def test_only_a_call_with_input_from_the_host_waits(gpu):
+    tree, other = SumTree.from_weights([1, 2], device="cuda"), on_gpu(np.array([0.5]))
+    for given in (9, [9], [[9, 1]]):
+        with pytest.raises(ValueError, match=r"^prefix_sums"):
+            tree.search(given)
+    waits = gpu.downloads
+    tree.search(other)
+    assert gpu.downloads == waits

@@ -234,17 +234,20 @@ def test_a_step_returns_while_the_gpu_is_busy():
         sampler.update(sampler.sample(256), errors)
     stall(stream.cuda_stream)
     sampler.update(sampler.sample(256), errors)
-    assert not stream.query()
+    # Not the stream itself: `check` records an event there after it has waited, which takes a moment.
+    stepped = stream.record_event()
+    assert not stepped.query()
     sampler.check()
-    assert stream.query()
+    assert stepped.query()
 
 
 @needs_torch
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_graph_capture_is_refused():
+@pytest.mark.parametrize("framework", ["torch", None])
+def test_graph_capture_is_refused(framework):
     import torch
 
-    tree = SumTree.from_weights([0, 1], device="cuda", framework="torch")
+    tree = SumTree.from_weights([0, 1], device="cuda", framework=framework)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
         tree.sample(1)
     assert tree.sample(1).tolist() == [1]

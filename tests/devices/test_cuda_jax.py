@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, convert
-from arraysample._arrays import cuda_jax
+from arraysample._arrays.tables import CUPY, jax_loans
 from tests.support.cuda import on_gpu
 from tests.support.emulator import emulated_gpu
 
@@ -20,7 +20,7 @@ from tests.support.emulator import emulated_gpu
 @pytest.fixture(autouse=True)
 def nothing_lent(monkeypatch):
     for name in ("_returned", "_draining"):
-        monkeypatch.setattr(cuda_jax, name, collections.deque())
+        monkeypatch.setattr(jax_loans, name, collections.deque())
 
 
 def block_of(array):
@@ -34,6 +34,13 @@ class Array:
 
     def __init__(self, jax, memory=None):
         self.jax, self.memory, self.needs = jax, memory, jax.queued
+
+    @property
+    def dtype(self):
+        return self.memory.dtype
+
+    def view(self, dtype):
+        return Array(self.jax, CUPY.view(self.memory, dtype))
 
     def __neg__(self):
         self.jax.queued += 1
@@ -64,7 +71,10 @@ class Jax(types.ModuleType):
     def __init__(self):
         super().__init__("jax")
         self.queued = self.finished = 0
-        self.dlpack = types.SimpleNamespace(from_dlpack=lambda array: Array(self, array))
+        self.dlpack = types.SimpleNamespace(from_dlpack=self._from_dlpack)
+
+    def _from_dlpack(self, array):
+        return Array(self, array.__dlpack__())
 
     def default_backend(self):
         return self.platform
@@ -109,19 +119,34 @@ def test_a_copy_of_a_jax_array_is_finished_and_not_in_jaxs_memory(jax):
     assert block_of(copy) is not block_of(given.memory) and copy.tolist() == [0, 1, 2]
 
 
+@pytest.mark.emulator
+@pytest.mark.needs("cupy", "ml_dtypes")
+def test_float8_crosses_between_cupy_and_jax(jax):
+    import ml_dtypes
+
+    values = np.array([0.5, -3, 448], ml_dtypes.float8_e4m3fn)
+    given = convert(convert(values, "cupy"), "jax")
+    buffer = ReplayBuffer(3, device="cuda", framework="jax")
+    buffer.extend(given)
+    for result in (given.memory, convert(given, "cupy"), buffer[:].memory):
+        np.testing.assert_array_equal(result.get(), values, strict=True)
+    with pytest.raises(ValueError, match="CuPy cannot export float8"):
+        convert(convert(values, "cupy"), "jax", copy=False)
+
+
 @pytest.mark.needs("jax")
 def test_real_jax_gives_memory_back_even_while_tracing():
     import jax
 
     def lend(value):
-        return cuda_jax.lend_to_jax(np.full(3, value, np.float32))
+        return jax_loans.lend_to_jax(np.full(3, value, np.float32))
 
     source = np.ones(3, np.float32)
     memory = weakref.ref(source)
-    assert cuda_jax.lend_to_jax(source).tolist() == [1, 1, 1]
+    assert jax_loans.lend_to_jax(source).tolist() == [1, 1, 1]
     del source
     assert jax.jit(lambda x: x + lend(2))(1.0).tolist() == [3, 3, 3]
     assert memory() is not None
-    cuda_jax._draining[0][0].block_until_ready()
+    jax_loans._draining[0][0].block_until_ready()
     lend(0)
     assert memory() is None

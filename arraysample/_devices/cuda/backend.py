@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from ..._arrays.dtypes import as_dtype, is_extension, same_size_integer
-from ..._arrays.frameworks import Array, ArrayLike, Framework, framework_of, gpu_of
-from ..._arrays.host import jax_narrows
-from ..._arrays.interop import hand_over, holds_gpu_memory, share_gpu_memory
+from ..._arrays.dtypes import DType, name_of
+from ..._arrays.frameworks import Array, ArrayLike, Framework, table_for, table_of
+from ..._arrays.interop import hand_over, share_gpu_memory
+from ..._arrays.native import without_small_floats
+from ..._arrays.tables import CUPY
 from ..._checks.inputs import (
     Bounds,
     check_indices,
@@ -39,10 +40,6 @@ _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f
 _WRITTEN = ("priorities", "values")
 # These can refuse an input for what is on the device, so with input from the host they wait to raise.
 _CHECKED_ON_DEVICE = ("search", "check_filled", "sample_excluding")
-
-
-class _LastInput(threading.local):
-    from_host = False
 
 
 class _Lock:
@@ -100,10 +97,11 @@ class _Lock:
 
 
 def _wait_if_from_host(
-    launcher: Launcher, last: _LastInput, function: Callable[..., int], *arguments: Any
+    launcher: Launcher, uploads: Mapping[int, Raw], function: Callable[..., int], *arguments: Any
 ) -> int:
     fault = function(launcher, *arguments)
-    return launcher.outcome() if last.from_host else fault
+    from_host = any(table_of(array) is CUPY and array.data.ptr in uploads for array in arguments)
+    return launcher.outcome() if from_host else fault
 
 
 class CudaBackend:
@@ -111,17 +109,17 @@ class CudaBackend:
 
     def __init__(self, ordinal: int | None, framework: Framework) -> None:
         self.framework = framework
-        self._shares = framework is None or holds_gpu_memory(framework)
-        self._on_torch = self._shares and framework == "torch"
-        self._driver = Driver(ordinal, sys.modules["torch"] if self._on_torch else None)
-        self._cupy = self._driver.cupy
-        self._last_input = _LastInput()
+        self._table = table = table_for(framework, CUPY)
+        self._shares = table.holds_gpu_memory()
+        self._driver = Driver(ordinal, table if self._shares and table.shows_stream else CUPY)
+        # By address, the indices and values from the host that are still in use. A view keeps one alive.
+        self._uploads: weakref.WeakValueDictionary[int, Raw] = weakref.WeakValueDictionary()
         self.device = f"cuda:{self._driver.ordinal}"
         self.lock: Any = _Lock(self._driver)
         launcher = self.lock.launcher
         functions = {name: partial(getattr(cuda, name), launcher) for name in cuda.__all__}
         for name in _CHECKED_ON_DEVICE:
-            functions[name] = partial(_wait_if_from_host, launcher, self._last_input, getattr(cuda, name))
+            functions[name] = partial(_wait_if_from_host, launcher, self._uploads, getattr(cuda, name))
         self.kernels: Any = SimpleNamespace(**functions)
         self.pack: Callable[..., Raw] = self.lock.rows.pack
         self.view: Callable[..., Raw] = view
@@ -131,23 +129,9 @@ class CudaBackend:
 
     def _borrow(self, value: Any) -> Raw | None:
         """Return `value` without a copy if it is on this GPU. Anything else comes through the host."""
-        if type(value) is self._cupy.ndarray:
-            source, here = "cupy", value.data.device_id == self._driver.ordinal
-        else:
-            source = framework_of(value) or "numpy"
-            # TensorFlow cannot order its work before another library's stream.
-            here = source not in ("numpy", "tensorflow") and gpu_of(value) == self._driver.ordinal
-        if not here:
-            return None
-        if source != "torch":
-            return self._driver.borrow(value, source)
-        if value.requires_grad or value.is_neg() or value.is_conj():
-            value = value.detach().resolve_conj().resolve_neg()
-        if _is_extension_tensor(value):
-            bits = value.view(getattr(sys.modules["torch"], same_size_integer(value.dtype)))
-            array = self._driver.borrow(bits, source)
-            return view(array.shape, as_dtype(value.dtype), array, 0, array.strides)
-        return self._driver.borrow(value, source)
+        source = table_of(value)
+        here = source.orders_streams and source.gpu_of(value) == self._driver.ordinal
+        return self._driver.borrow(value, source) if here else None
 
     def _contiguous(self, array: Raw, dtype: np.dtype) -> Raw:
         if array.dtype == dtype and array.flags.c_contiguous:
@@ -159,30 +143,28 @@ class CudaBackend:
         with self._selected():
             return self._driver.upload(array)
 
+    def _upload_input(self, host: np.ndarray) -> Raw:
+        array = self._upload(host)
+        if array.size:
+            self._uploads[array.data.ptr] = array if array.base is None else array.base
+        return array
+
     def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> Raw:
         array = self._borrow(value)
-        self._last_input.from_host = array is None
         if array is None:
             array = host_integers(value, name)
             check_indices(array, name, limit, low)
-            return self._upload(array)
+            return self._upload_input(array)
         check_integer_dtype(array.dtype, name)
         return self._contiguous(array, _INT64)
 
     def floats(self, value: ArrayLike, bounds: Bounds) -> Raw:
-        if (
-            type(value) is not self._cupy.ndarray
-            and framework_of(value) == "torch"
-            and _is_extension_tensor(value)
-        ):
-            value = value.detach().float()  # So that bfloat16 does not need ml_dtypes.
-        array = self._borrow(value)
-        self._last_input.from_host = array is None
+        array = self._borrow(without_small_floats(value))
         if array is None:
             array = host_floats(value, bounds.name)
             check_values(array, bounds)
-            return self._upload(array)
-        if array.dtype != _FLOAT32 and not is_extension(array.dtype):
+            return self._upload_input(array)
+        if array.dtype != _FLOAT32:
             check_real_dtype(array.dtype, bounds.name)
             return self._contiguous(array, _FLOAT64)
         narrow = self._contiguous(array, _FLOAT32)
@@ -204,13 +186,13 @@ class CudaBackend:
         array = self._borrow(value)
         return host_array(value, name) if array is None else array
 
-    def empty(self, shape: int | tuple[int, ...], dtype: Any) -> Raw:
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Raw:
         with self._selected():
             return self._driver.empty(shape, dtype)
 
     # What may touch the object's state takes the lock, which is what orders it across streams.
 
-    def allocate(self, shape: int | tuple[int, ...], dtype: Any, zeroed: bool = True) -> Raw:
+    def allocate(self, shape: int | tuple[int, ...], dtype: DType, zeroed: bool = True) -> Raw:
         with self.lock:
             return (self._driver.zeros if zeroed else self._driver.empty)(shape, dtype)
 
@@ -239,23 +221,19 @@ class CudaBackend:
             self._driver.copy(target, self._upload(source) if isinstance(source, np.ndarray) else source)
 
     def export(self, array: Raw) -> Array:
-        if self.framework is None or self.framework == "cupy":
-            return array
-        if self._on_torch:
-            return self._driver.to_torch(array)
+        table = self._table
+        if table is self._driver.owner:
+            return array if table is CUPY else self._driver.to_owner(array)
         with self._selected():
-            if self.framework == "jax" and array.itemsize == 8:  # JAX would narrow it too, but more slowly.
-                array = array.astype(jax_narrows(array.dtype.name) or array.dtype, copy=False)
-            return (share_gpu_memory if self._shares else hand_over)(array, self.framework)
+            if narrow := table.narrows(name_of(array.dtype)):  # JAX would narrow it too, but more slowly.
+                array = array.astype(narrow)
+            return share_gpu_memory(array, table) if self._shares else hand_over(array, self.framework)
 
     def export_data(self, array: Raw) -> Array:
-        if self._on_torch and is_extension(array.dtype):
-            bits = view(array.shape, same_size_integer(array.dtype), array, 0)
-            return self.export(bits).view(getattr(sys.modules["torch"], array.dtype.name))
-        if self.framework == "jax":  # Its integers may not fit.
-            with self._selected():
-                return hand_over(array, "jax")
-        return self.export(array)
+        if self._table is self._driver.owner:
+            return share_gpu_memory(array, self._table, self.export)
+        with self._selected():
+            return hand_over(array, self.framework)
 
     def check(self) -> None:
         with self.lock:
@@ -263,7 +241,3 @@ class CudaBackend:
 
 
 _HELD = contextlib.nullcontext()
-
-
-def _is_extension_tensor(tensor: Any) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() < 4 and str(tensor.dtype) != "torch.float16"

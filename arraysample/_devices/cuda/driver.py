@@ -5,15 +5,16 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from ..._arrays.frameworks import ArrayLike
+from ..._arrays.interop import share_gpu_memory
+from ..._arrays.tables import CUPY, TABLES, Table
 from ...kernels import cuda as kernels
 
 Raw = Any  # A cupy.ndarray.
@@ -23,6 +24,7 @@ _PTX = Path(kernels.__file__).parent / "ptx"
 _PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
 _MOST_STAGED = 2**26  # Bytes. CuPy never gives back the pinned memory that stages an upload.
 _SELECTED = contextlib.nullcontext()
+_WITH_STREAMS = [table for table in TABLES.values() if table.shows_stream]
 
 _functions: dict[tuple[int, str], Any] = {}  # By device and kernel name.
 # Events, each with objects whose memory a kernel may use until it is done.
@@ -93,17 +95,17 @@ class _Loans(threading.local):
 
 
 class Driver:
-    """One object's use of one GPU, on CuPy's current stream or, if `torch` is given, on torch's.
+    """One object's use of one GPU, on the current stream of the framework `owner`.
 
     Work on the object's state goes between `begin` and `end`, one thread at a time, and so is ordered
     whatever the streams. Work on a call's own inputs needs only `select`.
     """
 
-    def __init__(self, ordinal: int | None, torch: Any = None) -> None:
+    def __init__(self, ordinal: int | None, owner: Table = CUPY) -> None:
         self._pinned: list[Any] = []
         self.cupy, count = _start()
         self._cuda = self.cupy.cuda
-        self._torch = torch
+        self.owner = owner
         self.ordinal: int = self._cuda.runtime.getDevice() if ordinal is None else ordinal
         if self.ordinal >= count:
             raise RuntimeError(
@@ -128,22 +130,26 @@ class Driver:
         if _forked:
             raise _fork_error()
         stream = self._cuda.get_current_stream(self.ordinal)
-        # The public `current_stream` builds an object, at the cost of a launch. Triton reads it this way.
-        handle = self._torch._C._cuda_getCurrentRawStream(self.ordinal) if self._torch else stream.ptr
+        # A capture on another framework's stream would leave our work out of the graph.
+        if any(table.is_capturing() for table in _WITH_STREAMS):
+            raise _capture_error()
+        handle = self.owner.stream(self.ordinal)
         if handle != stream.ptr or self._cuda.runtime.getDevice() != self.ordinal:
             return self._switch(stream, handle)
-        if stream.is_capturing():
-            raise _capture_error()
         return _SELECTED
 
     @contextlib.contextmanager
-    def _switch(self, stream: Any, handle: int) -> Iterator[None]:
-        if handle != stream.ptr:
-            stream = self._cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-        with self._cuda.Device(self.ordinal), stream:
+    def _switch(self, current: Any, handle: Any) -> Iterator[None]:
+        with self._cuda.Device(self.ordinal):
+            stream = current if handle == current.ptr else CUPY.wrap_stream(handle)
             if stream.is_capturing():
                 raise _capture_error()
-            yield
+            # Leaving a `with stream` would go back to the last one entered, and so undo a user's `use()`.
+            try:
+                stream.use()
+                yield
+            finally:
+                current.use()
 
     def begin(self) -> None:
         """Order the selected stream after this object's earlier work."""
@@ -205,7 +211,7 @@ class Driver:
         """Return a contiguous copy. The caller may change `array` at once."""
         if array.nbytes <= _MOST_STAGED:
             # CuPy stages the array in pinned memory, unless it is pinned already: then it reads it later.
-            return self.cupy.asarray(array if array.flags.owndata else array.copy(), order="C")
+            return CUPY.share(array if array.flags.owndata else array.copy())
         result = self.empty(array.shape, array.dtype)
         result.set(array)
         self._cuda.get_current_stream(self.ordinal).synchronize()
@@ -221,35 +227,18 @@ class Driver:
         memory = self._cuda.UnownedMemory(pinned.ptr, 8 * count, pinned, self.ordinal)
         return words, self.cupy.ndarray((count,), np.int64, self._cuda.MemoryPointer(memory, 0))
 
-    def borrow(self, value: Any, source: str) -> Raw:
+    def borrow(self, value: ArrayLike, source: Table) -> Raw:
         """Return an array of framework `source`, on this GPU, as CuPy's, ordered after what made it."""
-        if source == "cupy" and not self._torch:
-            return value
-        if source == "torch" and self._torch:
-            # We run on torch's own stream, so the tensor is as safe as with any of torch's operations.
-            return self.cupy.from_dlpack(self._torch.utils.dlpack.to_dlpack(value))
-        if source == "cupy":
-            producer = self._cuda.get_current_stream(self.ordinal)
-            with self.select():
-                consumer = self._cuda.get_current_stream(self.ordinal)
-                if consumer.ptr != producer.ptr:
-                    consumer.wait_event(producer.record())
-            array = value
-        elif source == "torch":
-            torch_cuda = sys.modules["torch"].cuda
-            with (
-                torch_cuda.device(self.ordinal),
-                self.select(),
-            ):  # torch exports only from its current device.
-                if torch_cuda.is_current_stream_capturing():
-                    raise _capture_error()
-                array = self.cupy.from_dlpack(value)
-        else:
-            with self.select():
-                array = self.cupy.from_dlpack(value)
+        if source is self.owner:
+            # We run on its own stream, so the array is as safe as with any of its own operations.
+            return value if source is CUPY else share_gpu_memory(value, CUPY)
+        producer = source.stream(self.ordinal)
+        with self.select():
+            array = share_gpu_memory(value, CUPY)
+            CUPY.wait_for(producer)
         self._loans.arrays.append(array)
         return array
 
-    def to_torch(self, array: Raw) -> Any:
-        """Wrap an array that was made on torch's current stream, and so needs no ordering."""
-        return self._torch.from_dlpack(array.__dlpack__(stream=-1))
+    def to_owner(self, array: Raw) -> Any:
+        """Wrap an array that was made on the owner's current stream, and so needs no ordering."""
+        return self.owner.module.from_dlpack(array.__dlpack__(stream=-1))

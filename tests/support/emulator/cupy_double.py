@@ -110,7 +110,7 @@ def run_kernel(array: cupy.ndarray, kernel: Any, *arguments: Any, **options: Any
 
 def get(array: cupy.ndarray, stream: Stream | None = None, order: str = "C", *_: Any) -> np.ndarray:
     stream = stream or gpu().current_stream()
-    with stream:
+    with stream.running():
         gpu().submit(lambda: None, [array])
     stream.synchronize()
     return np.array(host_view(array), order=order)
@@ -130,7 +130,8 @@ def new_array(value: Any, dtype: Any = None, order: str = "C") -> cupy.ndarray:
         return copy(value).astype(dtype or value.dtype, copy=False)
     host = np.asarray(value, dtype)
     result = cupy.empty(host.shape, host.dtype.newbyteorder("="))
-    upload(result, host)
+    # CuPy fills a 0-d array, and a value that equals 0 with zero bytes, which loses the sign of -0.0.
+    upload(result, np.zeros_like(host) if host.ndim == 0 and host == 0 else host)
     return result
 
 
@@ -152,8 +153,14 @@ def zeros(shape: Any, dtype: Any = float) -> cupy.ndarray:
     return result
 
 
+def check_dlpack_dtype(array: cupy.ndarray) -> None:
+    if array.dtype.name.startswith("float8"):
+        raise BufferError(f"CuPy's DLPack has no {array.dtype.name}")
+
+
 def to_dlpack(array: cupy.ndarray, *, stream: int | None = None, **options: Any) -> cupy.ndarray:
     """Order the consumer's stream. The array stands for its capsule, which no real consumer takes."""
+    check_dlpack_dtype(array)
     if stream != -1:
         consumer = gpu().streams[0 if stream in (None, 1) else stream]
         consumer.wait_event(gpu().current_stream().record())

@@ -18,7 +18,8 @@ from tests.support.emulator.streams import Clock, Stream, merge
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.device = 0
-        self.streams: list[Stream] = []
+        self.stream: Stream | None = None
+        self.entered: list[Stream] = []
 
 
 class Gpu:
@@ -44,7 +45,7 @@ class Gpu:
         self.lock = threading.RLock()
 
     def current_stream(self, device: int = -1) -> Stream:
-        return self.thread.streams[-1] if self.thread.streams else self._null_stream
+        return self.thread.stream or self._null_stream
 
     def wait(self, stream: Stream) -> None:
         with self.lock:

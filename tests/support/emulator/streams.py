@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from tests.support.emulator.compiler import KernelError
@@ -43,11 +44,28 @@ class Stream:
         gpu.streams[self.ptr] = self
 
     def __enter__(self) -> Stream:
-        self.gpu.thread.streams.append(self)
-        return self
+        self.gpu.thread.entered.append(self)
+        return self.use()
 
     def __exit__(self, *exception: object) -> None:
-        self.gpu.thread.streams.pop()
+        """Like CuPy, go back to the last stream that was entered, whatever `use` has chosen since."""
+        entered = self.gpu.thread.entered
+        entered.pop()
+        self.gpu.thread.stream = entered[-1] if entered else None
+
+    def use(self) -> Stream:
+        self.gpu.thread.stream = self
+        return self
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Queue work here on behalf of a driver call or of torch, which leave CuPy's choice alone."""
+        previous = self.gpu.current_stream()
+        self.use()
+        try:
+            yield
+        finally:
+            previous.use()
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.ptr

@@ -23,14 +23,9 @@ class Tensor:
     def __init__(self, torch: Torch, array: cupy.ndarray, requires_grad: bool = False) -> None:
         self.torch = torch
         self.array = array
+        self.dtype = array.dtype
         self.requires_grad = requires_grad
         self.device = types.SimpleNamespace(index=array.data.device_id)
-
-    def is_floating_point(self) -> bool:
-        return self.array.dtype.kind == "f"
-
-    def element_size(self) -> int:
-        return self.array.itemsize
 
     def is_neg(self) -> bool:
         return False
@@ -49,7 +44,9 @@ class Tensor:
     def __dlpack__(self, *, stream: int) -> cupy.ndarray:
         if self.requires_grad or self.device.index != gpu().thread.device:
             raise BufferError("torch exports only detached tensors, from the current device")
-        with self.torch.stream_in_use:
+        if stream == 2:
+            raise BufferError("per-thread default stream is not supported.")
+        with self.torch.stream_in_use.running():
             return self.array.__dlpack__(stream=stream)
 
 
@@ -61,12 +58,13 @@ class Torch(types.ModuleType):
     def __init__(self) -> None:
         super().__init__("torch")
         self.stream_in_use = gpu().streams[0]
-        self._C = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda device: self.stream_in_use.ptr)
         self.utils = types.SimpleNamespace(
             dlpack=types.SimpleNamespace(to_dlpack=lambda tensor: tensor.array)
         )
         self.cuda = types.SimpleNamespace(
+            current_stream=lambda device: types.SimpleNamespace(cuda_stream=self.stream_in_use.ptr),
             device=Device,
+            is_initialized=lambda: True,
             is_available=lambda: True,
             is_current_stream_capturing=lambda: self.stream_in_use.capturing,
             stream=self._stream,
@@ -84,9 +82,9 @@ class Torch(types.ModuleType):
         return Tensor(self, capsule)
 
     def tensor(self, values: Any, requires_grad: bool = False) -> Tensor:
-        with self.stream_in_use:
+        with self.stream_in_use.running():
             return Tensor(self, cupy.asarray(values), requires_grad)
 
     def to_list(self, tensor: Tensor) -> Any:
-        with self.stream_in_use:
+        with self.stream_in_use.running():
             return tensor.array.tolist()

@@ -13,7 +13,7 @@ import threading
 import weakref
 from typing import Any
 
-from .frameworks import Array
+from .base import Native
 
 # Arrays that JAX has given back, each with its JAX device. Any thread may add one, at any time.
 _returned: collections.deque[tuple[Any, Any]] = collections.deque()
@@ -22,7 +22,7 @@ _draining: collections.deque[tuple[Any, Any]] = collections.deque()
 _sweeping = threading.Lock()
 
 
-def lend_to_jax(value: Any) -> Array:
+def lend_to_jax(value: Native) -> Native:
     """Share `value` with JAX, and keep its memory from reuse until JAX's GPU work on it is done."""
     jax = sys.modules["jax"]
     # CuPy's capsule holds the object that made it, so a view lives exactly as long as JAX's buffer.
