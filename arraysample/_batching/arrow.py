@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -13,13 +13,16 @@ from .stacking import Origin, check_same
 if TYPE_CHECKING:
     import pyarrow
 
-    Column = pyarrow.Array | pyarrow.ChunkedArray
+    Column: TypeAlias = pyarrow.Array | pyarrow.ChunkedArray
 
 _LISTS = ("ListType", "LargeListType", "FixedSizeListType", "ListViewType", "LargeListViewType")
 
 
 def is_arrow_type(cls: type) -> bool:
     arrow = sys.modules.get("pyarrow")
+    if arrow is None:
+        return False
+    # The classes are missing while another thread is still importing Arrow.
     return issubclass(cls, (getattr(arrow, "Array", ()), getattr(arrow, "ChunkedArray", ())))
 
 
@@ -57,12 +60,12 @@ def rows_of_column(column: Column, origin: Origin) -> np.ndarray:
         rows = rows_of_column(members, origin.inside(lengths))
         width = lengths[0] if lengths.size else getattr(column.type, "list_size", 0)
         return rows.reshape(len(lengths), width, *rows.shape[1:])
-    if types.is_null(column.type):
-        return np.empty(0, np.int64)
     if types.is_integer(column.type) or types.is_floating(column.type) or types.is_boolean(column.type):
         return np.asarray(column)
     if "string" in str(column.type).partition("<")[0]:
         return np.asarray(column).astype(str)
+    if not len(column):
+        return np.empty(0, np.int64)
     raise TypeError(f"{origin.name(0)} is of Arrow type {column.type}. {origin.type_remedy}")
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike
-from .._arrays.native import reshape, spread, take
+from .._arrays.native import checked_filler, reshape, spread, take
 from .._checks.arguments import Integer, item_count
 from .._checks.inputs import check_indices, host_integers
 from ..kernels.cpu.bins import COLUMNS, LENGTH, OWNER, START, best_fit, copy_runs, cut, sort_by
@@ -130,7 +130,7 @@ class Bins:
             # NumPy's `take` would first copy all of a strided array, however few rows it is asked for.
             return self._spread(rows[ranges(layout.starts, layout.lengths)], value)
         binned = np.empty((len(self), layout.width, *rows.shape[1:]), rows.dtype)
-        binned[...] = spread(rows[:0], np.zeros(1, bool), value, "value")
+        binned[...] = checked_filler(value, rows, "value")
         size = rows.itemsize * math.prod(rows.shape[1:])
         runs = layout.starts * size, layout.lengths * size, self._places() * size
         copy_runs(rows.reshape(-1).view(np.uint8), *runs, binned.reshape(-1).view(np.uint8))

@@ -71,14 +71,18 @@ def _array(value: ArrayLike, name: str) -> Array:
     return as_array(value, name)
 
 
+def _without_wrapper(value: ArrayLike) -> ArrayLike:
+    """Read a column of pandas or of a Hugging Face dataset, which is where lengths are often kept."""
+    if isinstance(value, (str, bytes, list, range)) or is_leaf(value) or is_arrow_type(type(value)):
+        return value
+    if isinstance(value, Sequence):
+        return list(value)
+    return np.asarray(value) if hasattr(value, "__array__") else value
+
+
 def _integers(value: ArrayLike, name: str, noun: str, form: str) -> np.ndarray:
     """Return a 1-D array of integers on the host. It may alias `value`."""
-    is_column = isinstance(value, Sequence) or hasattr(value, "__array__")  # As pandas and datasets give.
-    if is_column and not (
-        is_leaf(value) or is_arrow_type(type(value)) or isinstance(value, (str, list, range))
-    ):
-        value = list(value) if isinstance(value, Sequence) else np.asarray(value)
-    array = _array(value, name)
+    array = value if type(value) is np.ndarray else _array(_without_wrapper(value), name)
     if len(array.shape) != 1:
         raise ValueError(f"{name} has shape {tuple(array.shape)}; it must hold {form}.")
     if array.shape[0] > MAX_ITEMS:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args, overload
 
 import numpy as np
 
-from .._arrays.frameworks import Array, ArrayLike, framework_of
+from .._arrays.frameworks import Array, ArrayLike, table_of
 from .._arrays.host import to_numpy
-from .._arrays.native import is_traced, place, reshape, spread, take
-from .._checks.arguments import Integer, item_count
+from .._arrays.native import checked_filler, is_traced, place, reduce_rows, reshape, spread, take
+from .._checks.arguments import Integer, item_count, one_of
 from .bins import Bins
 from .lengths import Fill, checked_lengths, counted, flat_rows, lengths_between
 from .plans import Plans, padding_mask
+
+Reduction = Literal["sum", "mean", "max", "min", "first", "last"]
+_REDUCTIONS = get_args(Reduction)
 
 
 class Padded(NamedTuple):
@@ -132,6 +135,38 @@ class Sequences:
         """
         return take(self._per_sequence(per_sequence), self._plans.owners)
 
+    def reduce(self, rows: ArrayLike, how: Reduction, value: Fill = 0) -> Array:
+        """Pool each sequence's rows into one, without padding. The result is `[B, ...]`.
+
+        Floats keep their dtype. Bools and integers are summed in 64 bits and averaged as floats.
+
+        >>> Sequences([2, 0, 1]).reduce([1, 2, 5], "sum", value=-1)
+        array([ 3, -1,  5])
+
+        Args:
+            rows: One row for each element of every sequence, `[total, ...]`.
+            how: "sum", "mean", "max", "min", "first" or "last".
+            value: What an empty sequence gives, 0 by default.
+
+        Raises:
+            ValueError: The result's dtype cannot hold `value`, whether or not a sequence is empty.
+        """
+        plans, rows = self._plans, self._rows(rows, "rows", value)
+        one_of(how, "how", _REDUCTIONS)
+        nonempty = plans.nonempty
+        if how in ("first", "last"):
+            pooled = take(
+                rows, plans.offsets[nonempty] if how == "first" else plans.offsets[nonempty + 1] - 1
+            )
+        else:
+            pooled = reduce_rows(rows, plans, how)
+            pooled = pooled if len(nonempty) == plans.count else take(pooled, nonempty)
+        if len(nonempty) < plans.count:
+            return spread(pooled, plans.lengths > 0, value, "value")
+        if type(value) is not int or value:  # Refuse a bad value now, not in some later batch.
+            checked_filler(value, pooled, "value")
+        return pooled
+
     def sort(self, per_sequence: ArrayLike) -> Array:
         """Order one entry per sequence longest first, with ties in their given order.
 
@@ -148,7 +183,11 @@ class Sequences:
         """
         return take(self._per_sequence(per_sequence), self._plans.unsorted_indices)
 
-    def pack(self, rows: ArrayLike) -> Packed:
+    @overload
+    def pack(self, rows: np.ndarray | list[Any]) -> Packed: ...
+    @overload
+    def pack(self, rows: ArrayLike) -> Array: ...
+    def pack(self, rows: ArrayLike) -> Array:
         """Order the rows step by step, for an RNN, leaving out empty sequences.
 
         A torch tensor gives the `PackedSequence` of `pack_sequence(..., enforce_sorted=False)`, with ties
@@ -161,13 +200,7 @@ class Sequences:
         data = take(self._rows(rows, "rows"), plans.pack)
         order = place(plans.packed_sorted_indices.copy(), data)
         inverse = place(plans.packed_unsorted_indices.copy(), data)
-        if framework_of(data) != "torch":
-            return Packed(data, plans.batch_sizes.copy(), order, inverse)
-        import torch
-
-        return torch.nn.utils.rnn.PackedSequence(
-            data, torch.from_numpy(plans.batch_sizes.copy()), order, inverse
-        )
+        return (table_of(data).packed_type or Packed)(data, plans.batch_sizes.copy(), order, inverse)
 
     def unpack(self, packed: Packed | ArrayLike) -> Array:
         """Undo `pack`.

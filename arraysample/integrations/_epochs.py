@@ -124,7 +124,7 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
         state = dict(state)
         seed, upcoming, running = state.pop("_seed"), state.pop("_next"), state.pop("_running")
         epoch, yielded = running or upcoming
-        vars(self).update(state, _progress=_Progress(seed, epoch, yielded, begun=bool(running)))
+        self.__dict__.update(state, _progress=_Progress(seed, epoch, yielded, begun=bool(running)))
 
     def _state_of(self, progress: _Progress) -> dict[str, int]:
         position = {"seed": progress.seed, "epoch": progress.epoch, "yielded": progress.yielded}

@@ -159,3 +159,28 @@ def test_flatten_checks_the_nesting(other, error, message):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("make", [np.array, TORCH, JAX])
+def test_an_empty_array_decides_neither_dtype_nor_shape(make):
+    for full in (make([1, 2]), make([[1, 2], [3, 4]])):
+        dialogs = [[make([]), full], [make([])]]
+        tokens = Packer(dialogs).flatten(dialogs, "word")
+        assert (tokens.dtype, tokens.tolist()) == (full.dtype, full.tolist())
+
+
+@pytest.mark.needs("torch")
+def test_torchs_default_device_does_not_leak_in():
+    import torch
+
+    dialogs = [[torch.tensor([1, 2]), [3]], [[]]]
+    with torch.device("meta"):
+        assert Packer(dialogs).flatten(dialogs, "word").tolist() == [1, 2, 3]
+
+
+def test_a_pickle_holds_the_lengths_and_no_plans():
+    packer = Packer.from_lengths([[2], [2000, 3]])
+    packer.note, _ = "kept", packer.sequences("word", per="round").owners
+    stored = pickle.dumps(packer)
+    assert len(stored) < 600 and b"arraysample." not in stored
+    assert (repr(pickle.loads(stored)), pickle.loads(stored).note) == (repr(packer), "kept")

@@ -118,6 +118,9 @@ def every_move(s, rows):
         *s.pad(rows, 7, multiple=2),
         s.unpad(s.pad(rows)),
         s.fill_empty(s.drop_empty(entries), 7),
+        s.reduce(rows, "last", 7),
+        s.bins(4).pack(rows, 7),
+        s.bins(4).unpack(s.bins(4).pack(rows)),
     ]
 
 
@@ -300,3 +303,51 @@ def test_packing_never_builds_the_padded_array():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100 * len(rows)
+
+
+@pytest.mark.parametrize("make", [list, np.uint8, np.uint64, TORCH, JAX])
+def test_from_offsets(make):
+    assert Sequences.from_offsets(make([0, 2, 2, 255])).lengths.tolist() == [2, 0, 253]
+    assert len(Sequences.from_offsets(make([0]))) == 0
+
+
+@pytest.mark.parametrize(
+    ("offsets", "error", "message"),
+    [
+        ([], ValueError, "offsets is empty"),
+        ([3, 5], ValueError, r"offsets\[0\] is 3.*offsets - offsets\[0\]"),
+        ([0, 5, 4], ValueError, r"offsets\[2\] is 4, less than the one before"),
+        (np.uint8([0, 5, 4]), ValueError, r"offsets\[2\] is 4, less than the one before"),
+        ([0, 1.0], TypeError, "offsets must be integers"),
+        ([[0, 1]], ValueError, r"offsets has shape \(1, 2\)"),
+        ([0, 2**63], ValueError, "more than 2147483647"),
+    ],
+)
+def test_bad_offsets(offsets, error, message):
+    with pytest.raises(error, match=message):
+        Sequences.from_offsets(offsets)
+
+
+def test_an_empty_list_does_not_decide_the_type():
+    assert Sequences([0]).fill_empty([], 0.5).tolist() == [0.5]
+    assert Sequences([0]).pad([], -np.inf).data.shape == (1, 0)
+    assert Sequences([0]).fill_empty([]).dtype == np.int64
+
+
+@pytest.mark.needs("torch")
+def test_torchs_default_device_does_not_leak_in():
+    import torch
+
+    s, rows = Sequences([2, 0, 3]), torch.arange(5.0)
+    expected = every_move(s, rows)
+    with torch.device("meta"):
+        results = every_move(Sequences([2, 0, 3]), rows)
+    torch.testing.assert_close(results, expected)
+
+
+def test_a_pickle_holds_the_lengths_and_no_plans():
+    s = Sequences([2000, 0, 3])
+    s.note, _ = "kept", (s.owners, s.pack(np.zeros(2003)))
+    stored = pickle.dumps(s)
+    assert len(stored) < 400 and b"arraysample." not in stored
+    assert (pickle.loads(stored).lengths.tolist(), pickle.loads(stored).note) == ([2000, 0, 3], "kept")
