@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import struct
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from .._arrays import native as _native
 from .._arrays.dtypes import is_numeric
-from .._arrays.frameworks import Array, framework_of
-from .._arrays.host import to_numpy
+from .._arrays.frameworks import Array, ArrayLike, find_table, table_of
+from .._arrays.host import PYTHON_NUMBERS, from_numbers, to_numpy
+from .._arrays.native import adopt, cast, promotion_dtype, reshape
 from .._arrays.shared_memory import host_result, write_through_file
+from .._arrays.tables import DLPACK, NUMPY
+from .._checks.arguments import shown
 from .._nesting.containers import check_depth
 
-_PYTHON_NUMBERS = {bool, int, float, complex}
+_LISTS = (list, tuple, range)
 _dtype_of = attrgetter("dtype")
 
 
@@ -35,26 +37,23 @@ class Origin(NamedTuple):
             owner = int(np.searchsorted(ends, index, side="right"))
             return f"{self.name(owner)}[{index - ends[owner] + lengths[owner]}]"
 
-        return self._replace(name=name)
+        return Origin(name, self.shape_remedy, self.type_remedy)
 
 
-def is_leaf(value: Any) -> bool:
+def is_leaf(value: object) -> bool:
     """Whether `value` is a number or an array."""
-    return isinstance(value, (int, float, complex, np.generic)) or framework_of(value) is not None
+    return isinstance(value, (int, float, complex, np.generic)) or find_table(value) is not None
 
 
-def shape_of(leaf: Any) -> tuple[int, ...]:
+def shape_of(leaf: ArrayLike) -> tuple[int, ...]:
     return tuple(getattr(leaf, "shape", ()))
 
 
-def rows_of(value: Any) -> Sequence[Any]:
+def rows_of(value: ArrayLike) -> Sequence[ArrayLike]:
     """Return a list as it is, and an array as a sequence of its rows, which stay arrays."""
-    if isinstance(value, (list, tuple, range)):
+    if isinstance(value, _LISTS):
         return value
-    if framework_of(value) == "dlpack" or (isinstance(value, np.ndarray) and value.dtype != object):
-        # Iteration would give scalars in NumPy, and is no part of the array API standard.
-        return [value[row, ...] for row in range(value.shape[0])]
-    return list(value)
+    return table.rows(value) if (table := find_table(value)) else list(value)
 
 
 def chain(values: Iterable[Any]) -> list[Any]:
@@ -65,30 +64,29 @@ def chain(values: Iterable[Any]) -> list[Any]:
     return flat
 
 
-def as_array(value: Any, name: str) -> Any:
+def as_array(value: ArrayLike, name: str) -> Array:
     """Return an array as it is, and make one of a list."""
-    if isinstance(value, (list, tuple, range)):
+    if isinstance(value, _LISTS):
         return stack(value, Origin(lambda index: f"{name}[{index}]"))
     if not is_leaf(value) or isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{name} is of type {type(value).__name__}. Pass an array or a list.")
-    return np.asarray(value) if framework_of(value) in (None, "numpy") else value
+    return np.asarray(value) if table_of(value) is NUMPY else value
 
 
-def stack(values: Sequence[Any], origin: Origin) -> Any:
+def stack(values: Sequence[ArrayLike], origin: Origin) -> Array:
     """Stack numbers, strings, arrays or evenly nested lists of them along a new first axis."""
     if not values:
         return np.empty(0, np.int64)
     types = set(map(type, values))
-    if all(issubclass(cls, str) for cls in types):
-        return np.array(values)
-    if not any(issubclass(cls, (list, tuple)) for cls in types):
-        return stack_leaves(values, types, origin)
+    if types <= PYTHON_NUMBERS or not any(issubclass(cls, (list, tuple)) for cls in types):
+        text = isinstance(values[0], str) and all(issubclass(cls, str) for cls in types)
+        return np.array(values) if text else stack_leaves(values, types, origin)
     _check_nesting(values, origin)
     if all(issubclass(cls, (list, tuple)) for cls in types):
         lengths = list(map(len, values))
         check_same(lengths, "length", origin)
         rows = stack(chain(values), origin.inside(lengths))
-        return _native.reshape(rows, (len(values), lengths[0], *rows.shape[1:]))
+        return reshape(rows, (len(values), lengths[0], *rows.shape[1:]))
     arrays = [_stack_list(value, origin, index) for index, value in enumerate(values)]
     return stack_leaves(arrays, set(map(type, arrays)), origin)
 
@@ -105,13 +103,14 @@ def _check_nesting(values: Sequence[Any], origin: Origin) -> None:
 
 def stack_leaves(
     values: Sequence[Any], types: set[type], origin: Origin, axis: int = 0, shared: bool = False
-) -> Any:
+) -> Array:
     """Stack numbers and arrays, whose set of `types` is given, in the arrays' own framework.
 
     With `shared`, host arrays may come back as a torch tensor in shared memory.
     """
-    if types <= _PYTHON_NUMBERS:
-        return _numbers(values, types, origin)
+    if types <= PYTHON_NUMBERS:
+        result = from_numbers(values, types)
+        return _refuse_large(values, origin) if result.dtype.hasobject else result
     plain = all(cls is np.ndarray or issubclass(cls, np.generic) for cls in types)
     if plain and axis == 0 and not shared:
         # NumPy compares shapes and promotes dtypes in C. What it refuses is explained below.
@@ -125,25 +124,21 @@ def stack_leaves(
     return _join(values, origin, axis, shared)
 
 
-def _numbers(values: Sequence[Any], types: set[type], origin: Origin) -> np.ndarray:
-    if int not in types or not types <= {bool, int}:
-        dtype = complex if complex in types else float if float in types else bool
-        return np.fromiter(values, dtype, len(values))
-    # `struct` is faster than `np.array`, which would also round 2**63 to a float beside a smaller int.
-    for code, integer in (("q", np.int64), ("Q", np.uint64)):
-        result = np.empty(len(values), integer)
-        try:
-            struct.Struct(f"{len(values)}{code}").pack_into(result.data, 0, *values)
-        except struct.error:
-            continue
-        return result
-    index = next(index for index, value in enumerate(values) if not -(2**63) <= value < 2**63)
-    raise ValueError(f"{origin.name(index)} is {values[index]}, which int64 cannot hold. Make it a float.")
+def _refuse_large(values: Sequence[ArrayLike], origin: Origin) -> NoReturn:
+    """Raise for the integer that kept `values` from becoming an array of numbers."""
+    wide = {index: n for index, n in enumerate(values) if isinstance(n, int) and not -(2**63) <= n < 2**63}
+    index = max(wide, key=lambda index: abs(wide[index]))
+    dtype, remedy = (
+        ("float64", "Scale it down")
+        if abs(wide[index]) > sys.float_info.max
+        else ("int64", "Make it a float")
+    )
+    raise ValueError(f"{origin.name(index)} is {shown(wide[index])}, which {dtype} cannot hold. {remedy}.")
 
 
-def concatenate(values: Sequence[Any], origin: Origin, lengths: np.ndarray) -> Any:
+def concatenate(values: Sequence[Any], origin: Origin, lengths: np.ndarray) -> Array:
     """Return the rows of lists and arrays, whose `lengths_of` are given, as one array."""
-    if all(issubclass(cls, (list, tuple, range)) for cls in set(map(type, values))):
+    if all(issubclass(cls, _LISTS) for cls in set(map(type, values))):
         return stack(chain(values), origin.inside(lengths))
     # None and an empty list have neither dtype nor row shape, so they have no say in the result's.
     arrays = {
@@ -159,19 +154,15 @@ def concatenate(values: Sequence[Any], origin: Origin, lengths: np.ndarray) -> A
     if len(filled) < len(shaped):
         _check_shapes(*_among(shaped, origin), None)
     rows = _join(*_among(filled, origin), None, False)
-    return (
-        _native.adopt(rows, _framework_example(*_among(arrays, origin)))
-        if len(filled) < len(arrays)
-        else rows
-    )
+    return adopt(rows, _framework_example(*_among(arrays, origin))) if len(filled) < len(arrays) else rows
 
 
 def _among(chosen: dict[int, Array], origin: Origin) -> tuple[list[Array], Origin]:
     return list(chosen.values()), origin._replace(name=lambda index: origin.name(list(chosen)[index]))
 
 
-def _stack_list(value: Any, origin: Origin, index: int) -> Any:
-    if not isinstance(value, (list, tuple, range)):
+def _stack_list(value: ArrayLike, origin: Origin, index: int) -> Array:
+    if not isinstance(value, _LISTS):
         return value
     return stack(value, origin._replace(name=lambda row: f"{origin.name(index)}[{row}]"))
 
@@ -184,11 +175,11 @@ def lengths_of(
         return np.fromiter(map(len, values), np.int64, len(values))
     lengths = []
     for index, value in enumerate(values):
-        if isinstance(value, (list, tuple, range)):
+        if isinstance(value, _LISTS):
             lengths.append(len(value))
         elif value is None and allow_none:
             lengths.append(0)
-        elif framework_of(value) is not None and len(value.shape):
+        elif shape_of(value) and is_leaf(value):
             lengths.append(value.shape[0])
         else:
             found = "a single number" if is_leaf(value) else f"of type {type(value).__name__}"
@@ -197,26 +188,27 @@ def lengths_of(
     return np.array(lengths, np.int64)
 
 
-def _join(values: Sequence[Any], origin: Origin, axis: int | None, shared: bool) -> Any:
+def _join(values: Sequence[ArrayLike], origin: Origin, axis: int | None, shared: bool) -> Array:
     like, types = _framework_example(values, origin), set(map(type, values))
-    if framework_of(like) in (None, "numpy", "dlpack"):
-        result = _join_on_host(values, types, origin, axis, shared and framework_of(like) != "dlpack")
-        return _native.place(result, like)
-    arrays = values
+    table, arrays = table_of(like), values
+    if table.joins_on_host:
+        if types != {np.ndarray} or not all(map(is_numeric, set(map(_dtype_of, values)))):
+            arrays = [_on_host(values, index, origin) for index in range(len(values))]
+        return table.place(_join_on_host(arrays, origin, axis, shared and table is not DLPACK), like)
     if len(types) > 1:
-        arrays = [_adopt(value, like, origin, index) for index, value in enumerate(values)]
+        arrays = [
+            value if table_of(value) is table else adopt(_on_host(values, index, origin), like)
+            for index, value in enumerate(values)
+        ]
     if len(set(map(_dtype_of, arrays))) > 1:
-        dtype = np.result_type(*set(map(_native.promotion_dtype, arrays)))
-        promoted = [_native.cast(array, dtype) for array in arrays]
-        if dtype.kind in "iu" and _native.promotion_dtype(promoted[0]) != dtype:
-            # Only JAX narrows a cast, and it would wrap the values around.
+        dtype = np.result_type(*set(map(promotion_dtype, arrays)))
+        if dtype.kind in "iu" and table.narrows(dtype.name):  # The cast would wrap the values around.
             check_same([str(array.dtype) for array in arrays], "dtype", Origin(origin.name, "Enable x64."))
-        arrays = promoted
-    # `torch.stack` compares shapes itself, much faster than they can be read here.
-    if framework_of(like) != "torch" or axis is None:
+        arrays = [cast(array, dtype) for array in arrays]
+    if not table.compares_shapes or axis is None:
         _check_shapes(arrays, origin, axis)
     try:
-        return _native.join(arrays, axis, shared)
+        return table.join(arrays, axis, shared)
     except (IndexError, RuntimeError):
         _check_shapes(arrays, origin, axis)
         devices = [str(getattr(array, "device", None)) for array in arrays]
@@ -224,54 +216,40 @@ def _join(values: Sequence[Any], origin: Origin, axis: int | None, shared: bool)
         raise
 
 
-def _framework_example(values: Sequence[Any], origin: Origin) -> Any:
+def _framework_example(values: Sequence[ArrayLike], origin: Origin) -> ArrayLike:
     """Return the value whose framework the result takes: NumPy's and Python's give way to any other."""
-    examples = {type(values[0]): 0}
-    if len(set(map(type, values))) > 1:
-        for index, value in enumerate(values):
-            examples.setdefault(type(value), index)
-    chosen = None
-    for index in examples.values():
+    types, chosen = list(map(type, values)), 0
+    for index in sorted(map(types.index, set(types))):
         value = values[index]
         if not is_leaf(value) or isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{origin.name(index)} is of type {type(value).__name__}. {origin.type_remedy}")
-        if framework_of(value) in (None, "numpy"):
-            continue
-        if chosen is None:
+        table, other = table_of(value), table_of(values[chosen])
+        if other is NUMPY:
             chosen = index
-        elif framework_of(value) != framework_of(values[chosen]):
+        elif table is not NUMPY and table is not other:
             raise TypeError(
-                f"{origin.name(index)} is a {framework_of(value)} array but {origin.name(chosen)} is a "
-                f"{framework_of(values[chosen])} array. Convert them to one framework."
+                f"{origin.name(index)} is a {table.name} array but {origin.name(chosen)} is a "
+                f"{other.name} array. Convert them to one framework."
             )
-    return values[chosen or 0]
+    return values[chosen]
 
 
-def _adopt(value: Any, like: Any, origin: Origin, index: int) -> Any:
-    if framework_of(value) in (None, "numpy"):
-        value = _on_host(value, origin, index)
-    return _native.adopt(value, like)
+def _on_host(values: Sequence[ArrayLike], index: int, origin: Origin) -> np.ndarray:
+    array = to_numpy(values[index])
+    if is_numeric(array.dtype):
+        return array
+    if isinstance(values[index], int):
+        _refuse_large(values, origin)
+    raise TypeError(f"{origin.name(index)} has dtype {array.dtype}. {origin.type_remedy}")
 
 
-def _on_host(value: Any, origin: Origin, index: int) -> np.ndarray:
-    array = np.asarray(value) if framework_of(value) in (None, "numpy") else to_numpy(value)
-    if not is_numeric(array.dtype):
-        raise TypeError(f"{origin.name(index)} has dtype {array.dtype}. {origin.type_remedy}")
-    return array
-
-
-def _join_on_host(
-    values: Sequence[Any], types: set[type], origin: Origin, axis: int | None, shared: bool
-) -> Any:
-    arrays = values
-    if types != {np.ndarray} or not all(map(is_numeric, set(map(_dtype_of, values)))):
-        arrays = [_on_host(value, origin, index) for index, value in enumerate(values)]
+def _join_on_host(arrays: Sequence[np.ndarray], origin: Origin, axis: int | None, shared: bool) -> Array:
     _check_shapes(arrays, origin, axis)
     examples = dict(zip(map(_dtype_of, arrays), arrays, strict=True))
     first = arrays[0]
     dtype = first.dtype
     if len(examples) > 1:
-        dtype = np.result_type(*map(_native.promotion_dtype, examples.values()))
+        dtype = np.result_type(*map(promotion_dtype, examples.values()))
     if axis is None:
         result, out = host_result((sum(map(len, arrays)), *first.shape[1:]), dtype, shared)
         np.concatenate(arrays, out=out)
@@ -283,7 +261,7 @@ def _join_on_host(
     return result
 
 
-def _check_shapes(arrays: Sequence[Any], origin: Origin, axis: int | None) -> None:
+def _check_shapes(arrays: Sequence[Array], origin: Origin, axis: int | None) -> None:
     if axis is None:
         remedy = "Only the first axis may differ."
         check_same([tuple(array.shape)[1:] for array in arrays], "rows of shape", Origin(origin.name, remedy))

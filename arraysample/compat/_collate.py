@@ -88,8 +88,12 @@ class _Collator(Collator):
             array = reshape(array, tuple(array.shape[:-1]))
         return super().finish(array, values, axis)
 
-    def rebuild(self, like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-        return list(children) if kind_of(like) == "sequence" else super().rebuild(like, keys, children)
+    def rebuild(self, containers: Sequence[Any], keys: Sequence[Any], children: Sequence[Any]) -> Any:
+        return (
+            list(children)
+            if kind_of(containers[0]) == "sequence"
+            else super().rebuild(containers, keys, children)
+        )
 
 
 class _StepWalk(StepWalk):

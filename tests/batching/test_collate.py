@@ -96,6 +96,20 @@ def test_every_pair_of_tensor_dtypes_promotes_as_in_numpy(shape):
         assert_array_equal(batch.numpy(), np.stack(arrays), strict=True)
 
 
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("shape", [(), (2, 3), (0,)])
+@pytest.mark.parametrize("place", [0, 70, 99])
+def test_one_tensor_of_integers_among_many_floats_promotes_them(shape, place):
+    import torch
+
+    arrays = [np.full(shape, 0.5, np.float32)] * 100
+    for odd in (np.full(shape, 2**24 + 1), np.ones(shape, np.float32)):
+        arrays[place] = odd
+        assert_array_equal(
+            collate(list(map(torch.from_numpy, arrays))).numpy(), np.stack(arrays), strict=True
+        )
+
+
 def test_big_integers_are_exact_or_refused():
     assert collate([1, 2**64 - 1]).tolist() == [1, 2**64 - 1]
     with pytest.raises(ValueError, match=r"items\[1\] is 18446744073709551616"):

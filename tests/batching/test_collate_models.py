@@ -97,3 +97,16 @@ def test_a_jitted_step_compiles_once_for_each_length(length):
     longest = {max(len(item["labels"]) for item in items) for items in batches}
     assert len(longest) > 1
     assert len(traces) == (1 if length else len(longest))
+
+
+@pytest.mark.needs("torch", "transformers")
+def test_a_tokenizers_output_keeps_no_other_items_words():
+    tokenizer, texts = make_tokenizer(), ["a b c", "d"]
+    batch = collate([tokenizer(text) for text in texts], pad=PAD, masks=False, framework="torch")
+    assert batch.to("cpu").input_ids.tolist() == [[2, 3, 4], [5, 1, 1]]
+    assert batch.encodings is None
+    items = decollate(tokenizer(texts, padding=True, return_tensors="pt"))
+    assert [(item.input_ids.tolist(), item.encodings) for item in items] == [
+        ([2, 3, 4], None),
+        ([5, 1, 1], None),
+    ]

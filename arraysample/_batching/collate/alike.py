@@ -11,15 +11,19 @@ import numpy as np
 
 from ..._arrays.frameworks import Array
 
+_DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float)}
 _MANY = 64  # From this many tensors on, it is quicker to look at their stack than at each one's dtype.
 
 
 def stack_alike(values: Sequence[Any]) -> Array | None:
-    """Stack floats, bools or tensors. Return None for whatever needs promoting or explaining."""
+    """Stack Python numbers or tensors. Return None for whatever needs promoting or explaining."""
     cls = type(values[0])
-    if cls is float or cls is bool:
-        alike = countOf(map(type, values), cls) == len(values)
-        return np.fromiter(values, cls, len(values)) if alike else None
+    if cls in _DTYPES:
+        try:
+            alike = countOf(map(type, values), cls) == len(values)
+            return np.fromiter(values, _DTYPES[cls], len(values)) if alike else None
+        except OverflowError:
+            return None
     torch = sys.modules.get("torch")
     if torch is None or cls is not torch.Tensor:
         return None

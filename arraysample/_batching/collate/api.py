@@ -18,6 +18,7 @@ from .output import Output
 from .padding import Padding
 from .steps import StepWalk
 
+_NONE = ()
 _KEEP = "Only numbers and numeric arrays are stacked: name the field in keep=."
 _ITEMS = Origin("items[{}]".format, "Name the field in pad= or keep=.", _KEEP)
 _SEQUENCES = _ITEMS._replace(shape_remedy="Name the field in keep=.")
@@ -25,7 +26,7 @@ _SEQUENCES = _ITEMS._replace(shape_remedy="Name the field in keep=.")
 
 def collate(
     items: Iterable[Any],
-    pad: Names | Mapping[Any, complex | None] = (),
+    pad: Names | Mapping[Any, complex | None] = _NONE,
     keep: Names = (),
     ragged: Literal["error", "keep"] = "error",
     pad_value: complex = 0,
@@ -75,6 +76,14 @@ def collate(
     """
     one_of(ragged, "ragged", ("error", "keep"))
     collator = Collator(Output(framework, device), field_names(keep, "keep"), ragged == "keep")
+    values = checked_items(items, "items")
+    # The checks of the other options would add a quarter to the time of a small batch.
+    if (
+        pad is _NONE
+        and pad_length is dtypes is None
+        and (pad_side, pad_multiple, masks) == ("right", 1, True)
+    ):
+        return collator.field(values, _ITEMS)
     collator.padding = Padding.checked(pad_side, pad_length, pad_multiple, masks)
     if isinstance(pad, Mapping):
         collator.pad = {name: pad_value if value is None else value for name, value in pad.items()}
@@ -88,7 +97,6 @@ def collate(
         for argument, named in (("pad", collator.pad), ("dtypes", collator.dtypes)):
             if named and name in named:
                 raise ValueError(f"{name!r} is in both {argument} and keep. Name it in one of them.")
-    values = checked_items(items, "items")
     if pad is not True:
         return collator.field(values, _ITEMS)
     dtype = collator.dtypes.get(True) if collator.dtypes else None

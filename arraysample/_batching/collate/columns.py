@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ..._nesting import containers as _nested
+from ..._nesting.containers import is_dataclass, is_namedtuple, is_pandas, members, step
 from ..stacking import Origin, is_leaf
 
 
@@ -31,12 +30,12 @@ def kind_of(value: Any) -> Any:
     if isinstance(value, dict):
         return "mapping"
     if isinstance(value, (list, tuple)):
-        return type(value) if _nested.is_namedtuple(value) else "sequence"
+        return type(value) if is_namedtuple(value) else "sequence"
     if is_leaf(value):
         return "leaf"
     if isinstance(value, Mapping):
         return "mapping"
-    return type(value) if _nested.is_dataclass(value) else None
+    return type(value) if is_dataclass(value) else None
 
 
 def kinds_of(values: Sequence[Any], types: set[type]) -> set[Any]:
@@ -45,36 +44,26 @@ def kinds_of(values: Sequence[Any], types: set[type]) -> set[Any]:
     return set(map(kind_of, dict(zip(map(type, values), values, strict=True)).values()))
 
 
-def columns_of(
-    values: Sequence[Any], types: set[type], kind: Any
-) -> tuple[Sequence[Any], list[Sequence[Any]]] | None:
-    """Return the containers' keys and each key's values, or None if keys or lengths differ."""
+def columns_of(values: Sequence[Any], types: set[type]) -> tuple[Sequence[Any], list[Sequence[Any]]] | None:
+    """Return the keys of containers of one kind and each key's values, or None if keys or lengths differ."""
     first = values[0]
-    if kind != "mapping" and not isinstance(first, (list, tuple)):
-        keys = _nested.members(first)[0]  # type: ignore[index]
-        return keys, [list(map(attrgetter(key), values)) for key in keys]
-    if list(map(len, values)).count(len(first)) != len(values):
-        return None
-    if kind != "mapping":
-        return getattr(first, "_fields", range(len(first))), list(zip(*values, strict=True))
-    keys = list(first)
-    # Looking a missing key up in a defaultdict would add it.
-    if types != {dict} and not all(key in value for key in keys for value in values):
-        return None
+    if isinstance(first, (list, tuple)):
+        try:
+            return getattr(first, "_fields", range(len(first))), list(zip(*values, strict=True))
+        except ValueError:
+            return None
+    if types != {dict}:  # A lookup could add a key to a defaultdict, and a TensorDict's length counts rows.
+        values = [dict(zip(*members(value), strict=True)) for value in values]  # type: ignore[misc]
+    keys = list(values[0])
     try:
-        return keys, _transposed(values, keys)
+        columns = [[value[key] for value in values] for key in keys]
     except KeyError:
         return None
-
-
-def _transposed(mappings: Sequence[Any], keys: list[Any]) -> list[Sequence[Any]]:
-    if len(keys) < 2:  # `itemgetter` gives a tuple only for several keys.
-        return [[mapping[key] for mapping in mappings] for key in keys]
-    return list(zip(*map(itemgetter(*keys), mappings), strict=True))
+    return (keys, columns) if sum(map(len, values)) == len(keys) * len(values) else None
 
 
 def member_origin(origin: Origin, container: Any, key: Any) -> Origin:
-    return Origin(lambda index: origin.name(index) + _nested.step(container, key), *origin[1:])
+    return Origin(lambda index: origin.name(index) + step(container, key), *origin[1:])
 
 
 def refuse_members(values: Sequence[Any], origin: Origin) -> NoReturn:
@@ -89,10 +78,10 @@ def refuse_members(values: Sequence[Any], origin: Origin) -> NoReturn:
                 )
             continue
         for has, lacks in ((index, 0), (0, index)):
-            for key in values[has]:
-                if key not in values[lacks]:
+            for key in list(values[has].keys()):
+                if key not in set(values[lacks].keys()):
                     raise ValueError(
-                        f"{origin.name(has)}{_nested.step(first, key)} exists but {origin.name(lacks)} has "
+                        f"{origin.name(has)}{step(first, key)} exists but {origin.name(lacks)} has "
                         "no such key. Give every item the same keys."
                     )
     raise ValueError(f"{origin.name(0)} lists a key that it does not hold. Pass plain dicts.")
@@ -103,7 +92,8 @@ def refuse_kinds(values: Sequence[Any], origin: Origin) -> NoReturn:
     kinds = list(map(kind_of, values))
     if None in kinds:
         index = kinds.index(None)
-        raise TypeError(f"{origin.name(index)} is {described(values[index])}. {origin.type_remedy}")
+        remedy = remedy_for(values[index], origin.type_remedy)
+        raise TypeError(f"{origin.name(index)} is {described(values[index])}. {remedy}")
     index = next(index for index, kind in enumerate(kinds) if kind != kinds[0])
     raise ValueError(
         f"{origin.name(index)} is {described(values[index])} but {origin.name(0)} is "
@@ -111,5 +101,11 @@ def refuse_kinds(values: Sequence[Any], origin: Origin) -> NoReturn:
     )
 
 
-def described(value: Any) -> str:
+def remedy_for(value: object, otherwise: str) -> str:
+    if is_pandas(value, "DataFrame", "Series"):
+        return "Pass its to_numpy() for one array, or a dict of arrays or numbers to go by its labels."
+    return otherwise
+
+
+def described(value: object) -> str:
     return "None" if value is None else f"of type {type(value).__name__}"

@@ -33,11 +33,12 @@ class Collator:
     dtypes: Mapping[Hashable, np.dtype] | None = None
     grid: tuple[int, int] | None = None  # (T, B) while the values are time steps, which come in that order.
 
-    def field(
-        self, values: Sequence[Any], origin: Origin, depth: int = 0, dtype: np.dtype | None = None
-    ) -> Any:
-        if dtype is None and not self.output.in_worker and (array := stack_alike(values)) is not None:
+    def field(self, values: Sequence[Any], origin: Origin, depth: int = 0) -> Any:
+        if not self.output.in_worker and (array := stack_alike(values)) is not None:
             return self.finish(array, values)
+        return self._field(values, origin, depth, None)
+
+    def _field(self, values: Sequence[Any], origin: Origin, depth: int, dtype: np.dtype | None) -> Any:
         types = set(map(type, values))
         kinds = kinds_of(values, types)
         if len(kinds) > 1 or None in kinds:
@@ -50,10 +51,10 @@ class Collator:
         if kind in ("none", "text", "listed"):
             return self.listed(values)
         if kind != "leaf":
-            parts = columns_of(values, types, kind)
+            parts = columns_of(values, types)
             if parts is None:
                 return self.unlike(values, origin)
-            return self._container(values[0], *parts, origin, depth, dtype)
+            return self._container(values, *parts, origin, depth, dtype)
         if self.keep_ragged and len(set(map(shape_of, values))) > 1:
             return self.listed(values)
         if dtype is None:
@@ -62,7 +63,7 @@ class Collator:
 
     def _container(
         self,
-        first: object,
+        values: Sequence[Any],
         keys: Sequence[Hashable],
         columns: list[Sequence[Any]],
         origin: Origin,
@@ -70,20 +71,23 @@ class Collator:
         outer_dtype: np.dtype | None,
     ) -> Any:
         _nested.check_depth(depth + 1, "items")
-        keep, pad, dtypes = self.keep, self.pad, self.dtypes
+        first, keep, pad, dtypes = values[0], self.keep, self.pad, self.dtypes
         children: list[Any] = []
         for position, (key, column) in enumerate(zip(keys, columns, strict=True)):
             names = names_of(first, key, position, depth) if keep or pad or dtypes else ()
-            member = member_origin(origin, first, key)
             dtype = look_up(dtypes, names, outer_dtype) if dtypes else None
             if keep and not keep.isdisjoint(names):
                 children.append(self.listed(column))
             elif pad and not pad.keys().isdisjoint(names):
-                children.append(self.padded(column, member, look_up(pad, names, 0), dtype))
+                children.append(
+                    self.padded(column, member_origin(origin, first, key), look_up(pad, names, 0), dtype)
+                )
+            elif dtype is None and not self.output.in_worker and (array := stack_alike(column)) is not None:
+                children.append(self.finish(array, column))
             else:
-                children.append(self.field(column, member, depth + 1, dtype))
+                children.append(self._field(column, member_origin(origin, first, key), depth + 1, dtype))
         try:
-            return self.rebuild(first, keys, children)
+            return self.rebuild(values, keys, children)
         except TypeError as error:
             raise TypeError(
                 f"{origin.name(0)} is {described(first)}, which cannot hold arrays. {origin.type_remedy}"
@@ -99,8 +103,11 @@ class Collator:
             array = reshape(array, (*self.grid, *array.shape[1:]))
         return self.output.deliver(array)
 
-    def rebuild(self, like: Any, keys: Sequence[Hashable], children: Sequence[Any]) -> Any:
-        return _nested.rebuild(like, keys, children)
+    def rebuild(self, containers: Sequence[Any], keys: Sequence[Hashable], children: Sequence[Any]) -> Any:
+        first = containers[0]
+        # The attributes of a mapping that is no dict describe its contents, so they never carry over.
+        own = isinstance(first, dict) or not isinstance(first, Mapping)
+        return _nested.rebuild(first, keys, children, containers if own else ())
 
     def unlike(self, containers: Sequence[Any], origin: Origin) -> PerItem:
         """Handle containers whose keys or lengths differ."""

@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..._arrays.frameworks import framework_of
+from ..._arrays.frameworks import Array, find_table
 from ..._arrays.host import to_numpy
 from ..._arrays.native import reshape, take
 from ..._nesting import containers as _nested
 from ..plans import offsets_of
 from ..sequences import Padded
-from ..stacking import rows_of, shape_of
-from .columns import PerItem
-from .names import field_names, names_of
+from ..stacking import is_leaf, rows_of, shape_of
+from .columns import PerItem, remedy_for
+from .names import Names, field_names, names_of
 
 
-def decollate(batch: Any, keep: Any = ()) -> list[Any]:
+def decollate(batch: Any, keep: Names = ()) -> list[Any]:
     """Split a batch along its first axis into a list of items. The inverse of `collate`.
 
-    Numbers and padded lists come back as arrays, without their padding, and rows may be views of the
-    batch. A field named in `keep` is a sequence of B values, which are handed out as they are.
+    Numbers and padded lists come back as arrays, and rows may be views of the batch.
+
+    Args:
+        batch: An array of B rows, or containers that hold such arrays and lists of B strings or numbers.
+            A `Padded` gives its rows without their padding, on whichever side that is.
+        keep: The names of fields that are sequences of B values, to hand out as they are. None by default.
+
+    Raises:
+        ValueError: The fields have different numbers of rows, or none tells the size.
 
     >>> decollate(collate([{"id": "a", "x": [5, 6]}, {"id": "b", "x": [7]}], pad="x"))
     [{'id': 'a', 'x': array([5, 6])}, {'id': 'b', 'x': array([7])}]
@@ -34,7 +41,7 @@ def decollate(batch: Any, keep: Any = ()) -> list[Any]:
 class Splitter:
     """Finds each field's rows, checks that their counts agree, then builds the items field by field."""
 
-    def __init__(self, keep: frozenset[Any]) -> None:
+    def __init__(self, keep: frozenset[Hashable]) -> None:
         self._keep = keep
         self._first: tuple[int, str] | None = None
 
@@ -44,7 +51,7 @@ class Splitter:
             raise ValueError("batch holds no array or list of values, so its size is unknown.")
         return list(self._build(plan, self._first[0]))
 
-    def rows(self, array: Any) -> Sequence[Any]:
+    def rows(self, array: Array) -> Sequence[Array]:
         return rows_of(array)
 
     def rebuild(self, like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
@@ -58,15 +65,14 @@ class Splitter:
             return self._counted(value, path)
         if isinstance(value, Padded) and len(shape_of(value.mask)) == 2:
             return self._counted(_unpadded(value, path), path)
-        if framework_of(value) is not None or isinstance(value, (int, float, complex, np.generic)):
+        if is_leaf(value):
             if not shape_of(value):
                 raise ValueError(f"{path} is a single number, so it has no rows. Leave it out of the batch.")
             return self._counted(self.rows(value), path)
         parts = _nested.members(value)
         if parts is None:
-            raise TypeError(
-                f"{path} is of type {type(value).__name__}. Name the list that holds it in keep=."
-            )
+            remedy = remedy_for(value, "Name the list that holds it in keep=.")
+            raise TypeError(f"{path} is of type {type(value).__name__}. {remedy}")
         _nested.check_depth(depth + 1, "batch")
         plans = []
         for position, (key, child) in enumerate(zip(*parts, strict=True)):
@@ -80,7 +86,7 @@ class Splitter:
     def _kept(self, value: Any, path: str) -> PerItem | None:
         if value is None:
             return None
-        if framework_of(value) is not None and shape_of(value):
+        if find_table(value) and shape_of(value):
             return self._counted(rows_of(value), path)
         if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Sequence):
             raise TypeError(
@@ -114,7 +120,7 @@ def _is_plain_column(value: Any) -> bool:
     return all(member is None or isinstance(member, (str, bytes, int, float, np.generic)) for member in value)
 
 
-def _unpadded(padded: Padded, path: str) -> list[Any]:
+def _unpadded(padded: Padded, path: str) -> list[Array]:
     mask, shape = to_numpy(padded.mask).astype(bool), shape_of(padded.data)
     if shape[:2] != mask.shape:
         raise ValueError(f"{path}.data has shape {shape} but {path}.mask has {mask.shape}. Cut both alike.")

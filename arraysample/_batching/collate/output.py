@@ -2,72 +2,90 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from ..._arrays.casts import changed
-from ..._arrays.dtypes import as_dtype, is_inexact
-from ..._arrays.frameworks import Array, framework_of, resolve_framework
-from ..._arrays.host import to_numpy
+from ..._arrays.dtypes import as_dtype, is_inexact, name_of
+from ..._arrays.frameworks import Array, ArrayLike, Framework, resolve_framework, table_for, table_of
 from ..._arrays.interop import hand_over
-from ..._arrays.native import cast, is_traced
-from ..._devices.backend import open_backend
+from ..._arrays.native import cast
+from ..._arrays.tables import NUMPY, TORCH, Table
+from ..._devices.backend import Device, open_backend
 from ..stacking import Origin
-
-_PLAIN_DTYPES = frozenset(map(np.dtype, "?bBhiqefd"))
 
 
 class Output:
-    def __init__(self, framework: Any, device: Any) -> None:
-        self._framework = resolve_framework(framework)
+    __slots__ = ("_device", "_export", "_framework", "_table", "_torch_can_place", "in_worker")
+
+    def __init__(self, framework: Framework, device: Device) -> None:
+        known = framework if framework is None or type(framework) is str else resolve_framework(framework)
+        self._framework, self._table, self._export = _target(known)
         self._device = device
         self._torch_can_place = device is not None and _torch_can_place(device)
         if device is not None and not self._torch_can_place:
             # A bad device is refused even if no field turns out to be an array.
             open_backend(device, self._framework)
-        self.in_worker = _in_worker() and str(device) in ("None", "cpu")
+        loading = sys.modules.get("torch.utils.data")
+        self.in_worker = bool(loading and loading.get_worker_info()) and str(device) in ("None", "cpu")
 
-    def shares(self, example: Any) -> bool:
+    def shares(self, example: ArrayLike) -> bool:
         """Whether a field of values like `example` should be built in shared memory."""
-        return self.in_worker and (self._framework or framework_of(example)) == "torch"
+        return self.in_worker and (self._table or table_of(example)) is TORCH
 
-    def deliver(self, array: Any) -> Any:
+    def deliver(self, array: Array) -> Array:
         """Hand over a fresh array, which is contiguous and in native byte order."""
-        target = self._framework
-        if self._device is None and target == "torch" and not self.in_worker:
-            # The common cases, which need none of the guards that `hand_over` takes microseconds for.
-            torch = sys.modules["torch"]
-            if type(array) is torch.Tensor:
-                return array
-            if type(array) is np.ndarray and array.dtype in _PLAIN_DTYPES:
-                return torch.from_numpy(array)
-        source = framework_of(array)
+        source = table_of(array)
+        table = self._table or source
+        if self._device is not None and not (table is TORCH and self._torch_can_place):
+            # A framework that cannot be on every device gives way to the device's own.
+            backend = open_backend(
+                self._device, self._framework or (source.name if source.on_any_device else None)
+            )
+            with backend.lock:
+                return backend.export_data(backend.put(array))
+        if table is not source:
+            array = self._converted(array, source)
         if self._device is not None:
-            if target is None and source in ("torch", "jax", "tensorflow"):
-                target = source
-            if target != "torch" or not self._torch_can_place:
-                backend = open_backend(self._device, target)
-                with backend.lock:
-                    return backend.export_data(backend.put(array))
-        if target is not None and target != source:
-            array = hand_over(array, target)
-        if self._device is not None:
-            # Unlike DLPack this keeps gradients, and it needs no CuPy.
-            array = array.to(self._device)
-        if self.shares(array) and array.is_cpu and not array.requires_grad and not array.is_sparse:
+            array = array.to(self._device)  # Unlike DLPack this keeps gradients, and it needs no CuPy.
+        if (
+            self.in_worker
+            and table is TORCH
+            and array.is_cpu
+            and not (array.requires_grad or array.is_sparse)
+        ):
             array.share_memory_()
         return array
+
+    def _converted(self, array: Array, source: Table) -> Array:
+        # Exporting takes microseconds less than `hand_over`, and does not commit a JAX array to the CPU.
+        if self._export and source is NUMPY and array.dtype.char not in "gG":
+            return self._export(array)
+        if self._export and source is not NUMPY and self._table is not NUMPY and source.is_on_host(array):
+            return self._export(np.require(source.to_numpy(array), requirements="W"))
+        return hand_over(array, self._framework)
+
+
+@functools.lru_cache(maxsize=16)
+def _target(framework: Framework) -> tuple[Framework, Table | None, Callable[[np.ndarray], Array] | None]:
+    """Return the framework resolved, its table, and its short way to take a host array."""
+    if (resolved := resolve_framework(framework)) is None:
+        return None, None, None
+    table = table_for(resolved)
+    exporters = table.exporters()
+    return resolved, table, exporters[1] if exporters else None
 
 
 def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:
     """Cast in the array's own framework, so that gradients flow. `origin` names its rows."""
-    if is_traced(array):
+    table = table_of(array)
+    if table.is_traced(array):
         raise TypeError(f"{origin.name(0)} is traced, so dtypes= cannot check its values. Cast it yourself.")
-    values = to_numpy(array)
-    dtype = as_dtype(cast(array[:0], dtype).dtype)  # JAX without x64 gives a narrower one.
+    values, dtype = table.to_numpy(array), as_dtype(table.narrows(name_of(dtype)) or dtype)
     wrong = changed(values, dtype)
     if values.dtype == np.float64 and not is_inexact(dtype):
         wrong |= abs(values) >= 2**53  # Stacking an integer beside a float may have rounded it already.
@@ -77,10 +95,10 @@ def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:
             f"{origin.name(first[0])} holds {values[first]}, which would not survive in {dtype}. "
             "Choose another dtype in dtypes=."
         )
-    return cast(array, dtype)
+    return table.place(values.astype(dtype, copy=False), array) if table.joins_on_host else cast(array, dtype)
 
 
-def _torch_can_place(device: Any) -> bool:
+def _torch_can_place(device: Device) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(device, (str, torch.device)):
         return False
@@ -88,8 +106,3 @@ def _torch_can_place(device: Any) -> bool:
     if match is None:
         return False
     return match[1] == "cpu" or (torch.cuda.is_available() and int(match[2] or 0) < torch.cuda.device_count())
-
-
-def _in_worker() -> bool:
-    data = sys.modules.get("torch.utils.data")
-    return data is not None and data.get_worker_info() is not None

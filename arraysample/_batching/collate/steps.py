@@ -14,6 +14,7 @@ from .columns import (
     member_origin,
     refuse_kinds,
     refuse_members,
+    remedy_for,
 )
 from .fields import Collator
 
@@ -37,7 +38,7 @@ class StepWalk:
         if len(kinds) > 1:
             refuse_kinds(values, origin)
         _nested.check_depth(depth + 1, "items")
-        parts = columns_of(values, types, kinds.pop())
+        parts = columns_of(values, types)
         if parts is None:
             refuse_members(values, origin)
         children = []
@@ -48,7 +49,7 @@ class StepWalk:
                 children.append(collator.listed(self._time_major(column, member)))
             else:
                 children.append(self.field(column, member, depth + 1))
-        return collator.rebuild(first, parts[0], children)
+        return collator.rebuild(values, parts[0], children)
 
     def steps(self, values: Sequence[Any], origin: Origin, depth: int) -> Any:
         """Collate values that each hold T steps, of which some are in a list."""
@@ -84,9 +85,9 @@ def _length(value: Any, origin: Origin, index: int) -> int:
         return len(value)
     if is_leaf(value) and shape_of(value):
         return value.shape[0]
+    remedy = remedy_for(value, "Repeat it for each step, or collate it apart.")
     raise ValueError(
-        f"{origin.name(index)} is one {type(value).__name__}, not a list or an array of steps. "
-        "Repeat it for each step, or collate it apart."
+        f"{origin.name(index)} is one {type(value).__name__}, not a list or an array of steps. {remedy}"
     )
 
 
