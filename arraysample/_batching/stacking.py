@@ -16,7 +16,7 @@ from .._arrays.native import adopt, cast, promotion_dtype, reshape
 from .._arrays.shared_memory import host_result, write_through_file
 from .._arrays.tables import DLPACK, NUMPY
 from .._checks.arguments import shown
-from .._nesting.containers import check_depth
+from .._nesting.containers import check_depth, step
 
 _LISTS = (list, tuple, range)
 _dtype_of = attrgetter("dtype")
@@ -28,6 +28,10 @@ class Origin(NamedTuple):
     name: Callable[[int], str]
     shape_remedy: str = "Give them one shape."
     type_remedy: str = "Pass numbers or numeric arrays."
+
+    def member(self, container: object, key: object) -> Origin:
+        """Return the origin of one member of each value, which are containers like this one."""
+        return Origin(lambda index: self.name(index) + step(container, key), *self[1:])
 
     def inside(self, lengths: Sequence[int] | np.ndarray) -> Origin:
         """Return the origin of the values' members, given how many each value has."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from .._arrays.dtypes import is_numeric
 from .._arrays.frameworks import Array
+from .._arrays.host import PYTHON_NUMBERS
 from .._arrays.interop import convert
 from .._arrays.native import reshape
 from .._batching.collate.api import checked_items
-from .._batching.collate.columns import PerItem, kind_of, member_origin, refuse_members
+from .._batching.collate.columns import PerItem, kind_of, refuse_members
 from .._batching.collate.fields import Collator
 from .._batching.collate.inverse import Splitter
 from .._batching.collate.names import field_names
@@ -20,7 +21,6 @@ from .._batching.collate.output import Output
 from .._batching.collate.steps import StepWalk
 from .._batching.stacking import Origin, rows_of
 
-_NUMBERS = {bool, int, float}
 _ORIGIN = Origin(
     "batch[{}]".format,
     "Use diff_shape_collate, or arraysample.collate with pad= or keep=.",
@@ -81,7 +81,7 @@ class _Collator(Collator):
         self._cat_1dim = cat_1dim
 
     def finish(self, array: Array, values: Sequence[Any], axis: int = 0) -> Array:
-        numbers = type(values[0]) in _NUMBERS and set(map(type, values)) <= _NUMBERS
+        numbers = type(values[0]) in PYTHON_NUMBERS and set(map(type, values)) <= PYTHON_NUMBERS
         if numbers and array.dtype == np.float64:
             array = array.astype(np.float32)
         elif self._cat_1dim and tuple(array.shape[axis + 1 :]) == (1,):
@@ -98,15 +98,11 @@ class _Collator(Collator):
 
 class _StepWalk(StepWalk):
     def steps(self, values: Sequence[Any], origin: Origin, depth: int) -> Any:
-        self.count_steps(values, origin)
         if not depth or kind_of(rows_of(values[0])[0]) in ("leaf", "text", "none", None):
             return super().steps(values, origin, depth)
         # The original stacks a field's steps only if they are tensors.
-        collator = _Collator(True)
-        return [
-            collator.field(step, member_origin(origin, (), t), depth + 1)
-            for t, step in enumerate(zip(*map(rows_of, values), strict=True))
-        ]
+        steps = enumerate(zip(*map(rows_of, values), strict=True))
+        return [_Collator(True).field(step, origin.member((), t), depth + 1) for t, step in steps]
 
 
 class _UnevenCollator(_Collator):

@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._arrays.casts import changed
+from .._arrays.dtypes import as_dtype
 from .._arrays.frameworks import ArrayLike
+from .._arrays.host import to_numpy
 from .._arrays.interop import hand_over
-from .._checks.arguments import Integer, item_count
-from .._checks.inputs import check_real_dtype, host_array, host_floats
+from .._arrays.native import promotion_dtype, without_small_floats
+from .._checks.arguments import Integer, item_count, shown
+from .._checks.inputs import check_numbers, check_real_dtype, host_array, host_floats
 from .._devices.backend import Device, open_backend
 from .._samplers.trees import MaxTree, MinTree, SumTree
 from ._heap import Heap, Operation, leaves_in, nodes_over
@@ -54,6 +58,8 @@ class SegmentTree(torch.nn.Module):
         super().__init__()
         if not callable(op):
             raise TypeError(f"op is {op!r}; pass a function of two tensors, such as torch.add.")
+        self._tree: Any  # One of the core's trees, or a Heap.
+        self._dtype: torch.dtype
         self._capacity, self._op, self._name = item_count(capacity), op, name
         open_backend(device, "torch")  # Its errors name what is missing, and torch's do not.
         self._fill(torch.zeros(self._capacity, dtype=dtype, device=device))
@@ -99,15 +105,14 @@ class SegmentTree(torch.nn.Module):
     def _fill(self, leaves: torch.Tensor) -> None:
         """Replace the contents, and take the dtype and device of `leaves`."""
         kernel = next((kernel for kernel in _KERNELS if self._op in kernel[0]), None)
-        tree: Any  # One of the core's trees, or a Heap.
         if kernel and self._suits_kernels(leaves):
-            tree = kernel[1](self._capacity, device=leaves.device, framework="torch")
+            tree: Any = kernel[1](self._capacity, device=leaves.device, framework="torch")
             tree[:] = leaves
             tree.check()
             self._root = kernel[2]
         else:
             tree = Heap(nodes_over(leaves, self._op), self._op)
-        vars(self).update(_tree=tree, _dtype=leaves.dtype, _device=leaves.device)
+        self.__dict__.update(_tree=tree, _dtype=leaves.dtype, _device=leaves.device)
 
     def _suits_kernels(self, values: torch.Tensor) -> bool:
         """Whether the core holds these exactly. It keeps float64, and sums only non-negative numbers."""
@@ -117,22 +122,20 @@ class SegmentTree(torch.nn.Module):
 
     def _rounded(self, values: ArrayLike) -> torch.Tensor:
         if not isinstance(values, torch.Tensor):
-            values = host_array(values, "values")
-            if not self._dtype.is_complex:
-                check_real_dtype(values.dtype, "values")
-        values = hand_over(values, "torch").to(self._device)
-        if values.dtype == self._dtype:
-            return values
-        if values.is_complex() and not self._dtype.is_complex:
-            raise TypeError(f"values has dtype {values.dtype}; values must be real numbers.")
-        rounded = values.to(self._dtype)
-        if not (rounded.is_floating_point() or rounded.is_complex()):
-            changed = (rounded.to(values.dtype) != values) | (rounded.double() != values.double())
-            if changed.any():
-                raise ValueError(
-                    f"values holds {values[changed][0].item()}, which {self._dtype} cannot. Widen the dtype."
-                )
-        return rounded
+            check_numbers(values := host_array(values, "values"), "values")
+        if not self._dtype.is_complex and values.dtype != object:
+            check_real_dtype(
+                values.dtype if type(values) is np.ndarray else promotion_dtype(values), "values"
+            )
+        if not (values.dtype is self._dtype or self._dtype.is_floating_point or self._dtype.is_complex):
+            host, dtype = to_numpy(without_small_floats(values)), as_dtype(self._dtype)
+            if (wrong := changed(host, dtype)).any():
+                found = shown(host[wrong][0])
+                raise ValueError(f"values holds {found}, which {self._dtype} cannot. Widen the dtype.")
+            values = host.astype(dtype)
+        elif values.dtype == object:
+            values = host_floats(values, "values")
+        return hand_over(values, "torch").to(self._device, self._dtype)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         # How `.to()`, `.cuda()`, `.double()` and `.share_memory()` reach a module's tensors.
@@ -149,21 +152,10 @@ class SegmentTree(torch.nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "_values"] = nodes_over(self[:], self._op)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        key = prefix + "_values"
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        key, (_, _, missing_keys, _, error_msgs) = prefix + "_values", rest
         others = {name: value for name, value in state_dict.items() if name != key}
-        super()._load_from_state_dict(
-            others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(others, prefix, *rest)
         if key not in state_dict:
             missing_keys.append(key)
         elif (shape := tuple(state_dict[key].shape)) != (2 * self._capacity,):

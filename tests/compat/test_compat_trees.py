@@ -209,3 +209,14 @@ def test_segment_trees_follow_their_owner():
         torch.testing.assert_close(tree.summary(), torch.tensor(1.5, dtype=torch.float64))
     with pytest.raises(RuntimeError, match="cannot be shared"):
         owner.share_memory()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_a_segment_tree_names_the_value_that_it_cannot_take(dtype):
+    tree = MaxSegmentTree(2, dtype)
+    with pytest.raises(TypeError, match=r"values\[1\] is None"):
+        tree[:] = [1.0, None]
+    with pytest.raises(ValueError, match=r"1.00e\+400"):
+        tree[:] = [1.0, 10**400]
+    tree[:] = [1.0, 2**53 + 1]
+    assert tree[:].tolist() == [1, 2**53 + (dtype is torch.int64)]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
+from ..._nesting.containers import is_dataclass, is_namedtuple, is_pandas, members
+from ..stacking import Origin, check_same, is_leaf
 
-from ..._nesting.containers import is_dataclass, is_namedtuple, is_pandas, members, step
-from ..stacking import Origin, is_leaf
+Kind = str | type | None
+_PLAIN_DICTS = {dict, OrderedDict}
 
 
 class PerItem(list):
@@ -17,74 +19,62 @@ class PerItem(list):
     __module__ = "arraysample._collate_fields"  # The path that stored batches name, which is kept for good.
 
 
-def kind_of(value: Any) -> Any:
+def kind_of(value: object) -> Kind:
     """Return what must agree between items for them to be collated, or None for an unknown type."""
-    if isinstance(value, (np.ndarray, float, int)):
-        return "leaf"
     if value is None:
         return "none"
     if isinstance(value, (str, bytes)):
         return "text"
     if isinstance(value, PerItem):
         return "listed"
-    if isinstance(value, dict):
-        return "mapping"
     if isinstance(value, (list, tuple)):
         return type(value) if is_namedtuple(value) else "sequence"
-    if is_leaf(value):
+    if type(value) is not dict and is_leaf(value):
         return "leaf"
     if isinstance(value, Mapping):
         return "mapping"
     return type(value) if is_dataclass(value) else None
 
 
-def kinds_of(values: Sequence[Any], types: set[type]) -> set[Any]:
+def kinds_of(values: Sequence[Any], types: set[type]) -> set[Kind]:
     if len(types) == 1:
         return {kind_of(values[0])}
     return set(map(kind_of, dict(zip(map(type, values), values, strict=True)).values()))
 
 
-def columns_of(values: Sequence[Any], types: set[type]) -> tuple[Sequence[Any], list[Sequence[Any]]] | None:
-    """Return the keys of containers of one kind and each key's values, or None if keys or lengths differ."""
+def columns_of(values: Sequence[Any], types: set[type]) -> dict[Hashable, Sequence[Any]] | None:
+    """Return each key's values in containers of one kind, or None if their keys or lengths differ."""
     first = values[0]
-    if isinstance(first, (list, tuple)):
-        try:
-            return getattr(first, "_fields", range(len(first))), list(zip(*values, strict=True))
-        except ValueError:
-            return None
-    if types != {dict}:  # A lookup could add a key to a defaultdict, and a TensorDict's length counts rows.
-        values = [dict(zip(*members(value), strict=True)) for value in values]  # type: ignore[misc]
-    keys = list(values[0])
+    if not types <= _PLAIN_DICTS and not isinstance(first, (list, tuple)):
+        if not isinstance(first, Mapping):
+            return {key: [getattr(value, key) for value in values] for key in _as_dict(first)}
+        values = list(map(_as_dict, values))
     try:
-        columns = [[value[key] for value in values] for key in keys]
-    except KeyError:
+        if isinstance(first, (list, tuple)):
+            keys = getattr(first, "_fields", range(len(first)))
+            return dict(zip(keys, zip(*values, strict=True), strict=True))
+        columns = {key: [value[key] for value in values] for key in values[0]}
+    except (KeyError, ValueError):
         return None
-    return (keys, columns) if sum(map(len, values)) == len(keys) * len(values) else None
+    return columns if sum(map(len, values)) == len(columns) * len(values) else None  # type: ignore[return-value]
 
 
-def member_origin(origin: Origin, container: Any, key: Any) -> Origin:
-    return Origin(lambda index: origin.name(index) + step(container, key), *origin[1:])
+def _as_dict(container: object) -> dict[Any, Any]:
+    """A lookup could add a key to a defaultdict, and a TensorDict's length and iteration go by its rows."""
+    return dict(zip(*members(container), strict=True))  # type: ignore[misc]
 
 
 def refuse_members(values: Sequence[Any], origin: Origin) -> NoReturn:
     """Raise for the first container whose keys or length differ from the first one's."""
-    first = values[0]
-    for index, value in enumerate(values):
-        if not isinstance(first, Mapping):
-            if len(value) != len(first):
-                raise ValueError(
-                    f"{origin.name(index)} has length {len(value)} but {origin.name(0)} has {len(first)}. "
-                    f"{origin.shape_remedy}"
-                )
-            continue
-        for has, lacks in ((index, 0), (0, index)):
-            for key in list(values[has].keys()):
-                if key not in set(values[lacks].keys()):
-                    raise ValueError(
-                        f"{origin.name(has)}{step(first, key)} exists but {origin.name(lacks)} has "
-                        "no such key. Give every item the same keys."
-                    )
-    raise ValueError(f"{origin.name(0)} lists a key that it does not hold. Pass plain dicts.")
+    if not isinstance(values[0], Mapping):
+        check_same(list(map(len, values)), "length", origin)
+    held = list(map(_as_dict, values))
+    pairs = (pair for index in range(len(held)) for pair in ((index, 0), (0, index)))
+    has, lacks, key = next((a, b, key) for a, b in pairs for key in held[a] if key not in held[b])
+    raise ValueError(
+        f"{origin.member(values[0], key).name(has)} exists but {origin.name(lacks)} has no such key. "
+        "Give every item the same keys."
+    )
 
 
 def refuse_kinds(values: Sequence[Any], origin: Origin) -> NoReturn:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,34 +10,35 @@ import numpy as np
 from ..._arrays.dtypes import is_numeric
 from ..._arrays.frameworks import Array
 from ..._arrays.native import place, reshape, spread
-from ..._nesting import containers as _nested
+from ..._nesting.containers import check_depth, rebuild
 from ..sequences import Padded
 from ..stacking import Origin, concatenate, is_leaf, lengths_of, shape_of, stack_leaves
 from .alike import stack_alike
-from .columns import PerItem, columns_of, described, kinds_of, member_origin, refuse_kinds, refuse_members
-from .names import look_up, names_of
+from .columns import PerItem, columns_of, described, kinds_of, refuse_kinds, refuse_members
+from .names import names_of
 from .output import Output, cast_exactly
 from .padding import Padding
 
 
-@dataclass(slots=True)
 class Collator:
     """The options of one call, and the walk that applies them."""
 
-    output: Output
-    keep: frozenset[Hashable] = frozenset()
-    keep_ragged: bool = False
     pad: Mapping[Hashable, complex] | None = None  # Each padded field's value.
-    padding: Padding = Padding()  # noqa: RUF009  It is immutable.
+    padding = Padding()
     dtypes: Mapping[Hashable, np.dtype] | None = None
     grid: tuple[int, int] | None = None  # (T, B) while the values are time steps, which come in that order.
 
-    def field(self, values: Sequence[Any], origin: Origin, depth: int = 0) -> Any:
-        if not self.output.in_worker and (array := stack_alike(values)) is not None:
-            return self.finish(array, values)
-        return self._field(values, origin, depth, None)
+    def __init__(self, output: Output, keep: frozenset[Hashable], keep_ragged: bool = False) -> None:
+        self.output, self.keep, self.keep_ragged = output, keep, keep_ragged
+        self.stacks_at_once = not output.in_worker  # `stack_alike` builds nothing in shared memory.
 
-    def _field(self, values: Sequence[Any], origin: Origin, depth: int, dtype: np.dtype | None) -> Any:
+    def field(self, values: Sequence[Any], origin: Origin, depth: int = 0) -> Any:
+        if self.stacks_at_once and (array := stack_alike(values)) is not None:
+            return self.finish(array, values)
+        return self.examine(values, origin, depth, None)
+
+    def examine(self, values: Sequence[Any], origin: Origin, depth: int, dtype: np.dtype | None) -> Any:
+        """Collate a field that `stack_alike` cannot. `dtype` is the one that the field was given."""
         types = set(map(type, values))
         kinds = kinds_of(values, types)
         if len(kinds) > 1 or None in kinds:
@@ -51,47 +51,38 @@ class Collator:
         if kind in ("none", "text", "listed"):
             return self.listed(values)
         if kind != "leaf":
-            parts = columns_of(values, types)
-            if parts is None:
-                return self.unlike(values, origin)
-            return self._container(values, *parts, origin, depth, dtype)
+            return self._containers(values, types, origin, depth, dtype)
         if self.keep_ragged and len(set(map(shape_of, values))) > 1:
             return self.listed(values)
         if dtype is None:
             return self.stack(values, types, origin)
         return self.finish(cast_exactly(stack_leaves(values, types, origin), dtype, origin), values)
 
-    def _container(
-        self,
-        values: Sequence[Any],
-        keys: Sequence[Hashable],
-        columns: list[Sequence[Any]],
-        origin: Origin,
-        depth: int,
-        outer_dtype: np.dtype | None,
+    def _containers(
+        self, values: Sequence[Any], types: set[type], origin: Origin, depth: int, outer: np.dtype | None
     ) -> Any:
-        _nested.check_depth(depth + 1, "items")
+        check_depth(depth + 1, "items")
+        if (columns := columns_of(values, types)) is None:
+            return self.unlike(values, origin)
         first, keep, pad, dtypes = values[0], self.keep, self.pad, self.dtypes
         children: list[Any] = []
-        for position, (key, column) in enumerate(zip(keys, columns, strict=True)):
+        for position, (key, column) in enumerate(columns.items()):
             names = names_of(first, key, position, depth) if keep or pad or dtypes else ()
-            dtype = look_up(dtypes, names, outer_dtype) if dtypes else None
+            dtype = next((dtypes[name] for name in names if name in dtypes), outer) if dtypes else None
             if keep and not keep.isdisjoint(names):
-                children.append(self.listed(column))
-            elif pad and not pad.keys().isdisjoint(names):
-                children.append(
-                    self.padded(column, member_origin(origin, first, key), look_up(pad, names, 0), dtype)
-                )
-            elif dtype is None and not self.output.in_worker and (array := stack_alike(column)) is not None:
-                children.append(self.finish(array, column))
+                child: Any = self.kept(column, origin.member(first, key), depth + 1)
+            elif pad and (fills := [pad[name] for name in names if name in pad]):
+                child = self.padded(column, origin.member(first, key), fills[0], dtype)
+            elif dtype is None and self.stacks_at_once and (array := stack_alike(column)) is not None:
+                child = self.finish(array, column)
             else:
-                children.append(self._field(column, member_origin(origin, first, key), depth + 1, dtype))
+                child = self.examine(column, origin.member(first, key), depth + 1, dtype)
+            children.append(child)
         try:
-            return self.rebuild(values, keys, children)
+            return self.rebuild(values, list(columns), children)
         except TypeError as error:
-            raise TypeError(
-                f"{origin.name(0)} is {described(first)}, which cannot hold arrays. {origin.type_remedy}"
-            ) from error
+            problem = f"is {described(first)}, which cannot hold arrays"
+            raise TypeError(f"{origin.name(0)} {problem}. {origin.type_remedy}") from error
 
     def stack(self, values: Sequence[Any], types: set[type], origin: Origin, axis: int = 0) -> Array:
         array = stack_leaves(values, types, origin, axis, self.output.shares(values[0]))
@@ -105,9 +96,13 @@ class Collator:
 
     def rebuild(self, containers: Sequence[Any], keys: Sequence[Hashable], children: Sequence[Any]) -> Any:
         first = containers[0]
-        # The attributes of a mapping that is no dict describe its contents, so they never carry over.
-        own = isinstance(first, dict) or not isinstance(first, Mapping)
-        return _nested.rebuild(first, keys, children, containers if own else ())
+        # Comparing attributes is slow, and those of a mapping that is no dict only describe its contents.
+        extras = hasattr(first, "__dict__") and vars(first).keys() - keys
+        carry = extras and (isinstance(first, dict) or not isinstance(first, Mapping))
+        return rebuild(first, keys, children, containers if carry else ())
+
+    def kept(self, values: Sequence[Any], origin: Origin, depth: int) -> PerItem:
+        return self.listed(values)
 
     def unlike(self, containers: Sequence[Any], origin: Origin) -> PerItem:
         """Handle containers whose keys or lengths differ."""

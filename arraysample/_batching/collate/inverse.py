@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
 
-from ..._arrays.frameworks import Array, find_table
+from ..._arrays.frameworks import Array
 from ..._arrays.host import to_numpy
 from ..._arrays.native import reshape, take
-from ..._nesting import containers as _nested
+from ..._nesting.containers import check_depth, members, rebuild, step
 from ..plans import offsets_of
 from ..sequences import Padded
 from ..stacking import is_leaf, rows_of, shape_of
-from .columns import PerItem, remedy_for
+from .columns import PerItem, described, remedy_for
 from .names import Names, field_names, names_of
 
 
@@ -39,28 +39,28 @@ def decollate(batch: Any, keep: Names = ()) -> list[Any]:
 
 
 class Splitter:
-    """Finds each field's rows, checks that their counts agree, then builds the items field by field."""
+    """Finds each field's rows, and checks that their counts agree before any item is built."""
 
     def __init__(self, keep: frozenset[Hashable]) -> None:
         self._keep = keep
         self._first: tuple[int, str] | None = None
 
-    def split(self, batch: Any) -> list[Any]:
-        plan = self._plan(batch, "batch", 0)
+    def split(self, batch: object) -> list[Any]:
+        items = self._parts(batch, "batch", 0)
         if self._first is None:
             raise ValueError("batch holds no array or list of values, so its size is unknown.")
-        return list(self._build(plan, self._first[0]))
+        return list(islice(items, self._first[0]))
 
     def rows(self, array: Array) -> Sequence[Array]:
         return rows_of(array)
 
-    def rebuild(self, like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-        return _nested.rebuild(like, keys, children)
+    def rebuild(self, like: object, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+        return rebuild(like, keys, children)
 
-    def _plan(self, value: Any, path: str, depth: int) -> Any:
-        """Return a field's rows as a `PerItem`, a container as `(value, keys, plans)`, or a constant."""
+    def _parts(self, value: Any, path: str, depth: int) -> Iterable[Any]:
+        """Return each item's part of a field, without end if the field does not tell their number."""
         if value is None or isinstance(value, (str, bytes)):
-            return value
+            return repeat(value)
         if isinstance(value, PerItem) or _is_plain_column(value):
             return self._counted(value, path)
         if isinstance(value, Padded) and len(shape_of(value.mask)) == 2:
@@ -69,48 +69,32 @@ class Splitter:
             if not shape_of(value):
                 raise ValueError(f"{path} is a single number, so it has no rows. Leave it out of the batch.")
             return self._counted(self.rows(value), path)
-        parts = _nested.members(value)
-        if parts is None:
+        if (parts := members(value)) is None:
             remedy = remedy_for(value, "Name the list that holds it in keep=.")
-            raise TypeError(f"{path} is of type {type(value).__name__}. {remedy}")
-        _nested.check_depth(depth + 1, "batch")
-        plans = []
+            raise TypeError(f"{path} is {described(value)}. {remedy}")
+        check_depth(depth + 1, "batch")
+        columns = []
         for position, (key, child) in enumerate(zip(*parts, strict=True)):
-            child_path = path + _nested.step(value, key)
-            if not self._keep.isdisjoint(names_of(value, key, position, depth)):
-                plans.append(self._kept(child, child_path))
-            else:
-                plans.append(self._plan(child, child_path, depth + 1))
-        return value, parts[0], plans
+            kept = child is not None and self._keep.intersection(names_of(value, key, position, depth))
+            inner = path + step(value, key)
+            columns.append(self._kept(child, inner) if kept else self._parts(child, inner, depth + 1))
+        rows = zip(*columns, strict=False) if columns else repeat(())
+        return (self.rebuild(value, parts[0], row) for row in rows)
 
-    def _kept(self, value: Any, path: str) -> PerItem | None:
-        if value is None:
-            return None
-        if find_table(value) and shape_of(value):
-            return self._counted(rows_of(value), path)
-        if isinstance(value, (str, bytes, Mapping)) or not isinstance(value, Sequence):
-            raise TypeError(
-                f"{path} is of type {type(value).__name__}; a kept field must be a sequence of B."
-            )
-        return self._counted(value, path)
+    def _kept(self, value: object, path: str) -> Sequence[Any]:
+        has_rows = is_leaf(value) and shape_of(value)
+        if not has_rows and (isinstance(value, (str, bytes)) or not isinstance(value, Sequence)):
+            raise TypeError(f"{path} is {described(value)}; a kept field must be a sequence of B.")
+        return self._counted(rows_of(value), path)
 
-    def _counted(self, rows: Sequence[Any], path: str) -> PerItem:
+    def _counted(self, rows: Sequence[Any], path: str) -> Sequence[Any]:
         self._first = self._first or (len(rows), path)
         if len(rows) != self._first[0]:
             raise ValueError(
                 f"{path} has {len(rows)} rows but {self._first[1]} has {self._first[0]}. Every field needs "
                 "one row per item; name a list of per-item values in keep=."
             )
-        return PerItem(rows)
-
-    def _build(self, plan: Any, count: int) -> Sequence[Any]:
-        if isinstance(plan, PerItem):
-            return plan
-        if not isinstance(plan, tuple):
-            return [plan] * count
-        like, keys, plans = plan
-        rows = zip(*(self._build(child, count) for child in plans), strict=True) if plans else [()] * count
-        return [self.rebuild(like, keys, row) for row in rows]
+        return rows
 
 
 def _is_plain_column(value: Any) -> bool:

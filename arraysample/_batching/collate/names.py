@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import TypeVar
 
 import numpy as np
 
 Names = Hashable | Iterable[Hashable]  # One field's name, or a collection of names.
-_Value = TypeVar("_Value")
 
 
 def field_names(names: Names, argument: str) -> frozenset[Hashable]:
@@ -19,10 +17,8 @@ def field_names(names: Names, argument: str) -> frozenset[Hashable]:
     if names is not True and isinstance(names, (str, bytes, int, np.integer)):
         return frozenset([names])
     # Only a mapping's keys are read, so its values must have nothing else to say.
-    if not isinstance(names, Iterable) or (
-        isinstance(names, Mapping)
-        and any(value is not True and value is not None for value in names.values())
-    ):
+    values = names.values() if isinstance(names, Mapping) else ()
+    if not isinstance(names, Iterable) or any(value is not True and value is not None for value in values):
         raise TypeError(f"{argument} is {names!r}; it must be a field's name or a list of names.")
     return frozenset(names)
 
@@ -34,10 +30,3 @@ def names_of(container: object, key: Hashable, position: int, depth: int) -> tup
     own = (key,) if isinstance(key, str) else ()
     # Positions count only in the item itself: 0 would otherwise name the start of every inner list.
     return own if depth else (*own, position)
-
-
-def look_up(table: Mapping[Hashable, _Value], names: Iterable[Hashable], default: _Value) -> _Value:
-    for name in names:
-        if name in table:
-            return table[name]
-    return default

@@ -20,11 +20,9 @@ from ..stacking import Origin
 
 
 class Output:
-    __slots__ = ("_device", "_export", "_framework", "_table", "_torch_can_place", "in_worker")
-
     def __init__(self, framework: Framework, device: Device) -> None:
-        known = framework if framework is None or type(framework) is str else resolve_framework(framework)
-        self._framework, self._table, self._export = _target(known)
+        find = _target if framework is None or type(framework) is str else _target.__wrapped__
+        self._framework, self._table, self._export = find(framework)
         self._device = device
         self._torch_can_place = device is not None and _torch_can_place(device)
         if device is not None and not self._torch_can_place:
@@ -43,31 +41,24 @@ class Output:
         table = self._table or source
         if self._device is not None and not (table is TORCH and self._torch_can_place):
             # A framework that cannot be on every device gives way to the device's own.
-            backend = open_backend(
-                self._device, self._framework or (source.name if source.on_any_device else None)
-            )
+            own = source.name if source.on_any_device else None
+            backend = open_backend(self._device, self._framework or own)
             with backend.lock:
                 return backend.export_data(backend.put(array))
-        if table is not source:
-            array = self._converted(array, source)
+        # Exporting takes microseconds less than `hand_over`, and does not commit a JAX array to the CPU.
+        if table is source:
+            pass
+        elif self._export and source is NUMPY and array.dtype.char not in "gG":
+            array = self._export(array)
+        elif self._export and NUMPY not in (source, table) and source.is_on_host(array):
+            array = self._export(np.require(source.to_numpy(array), requirements="W"))
+        else:
+            array = hand_over(array, self._framework)
         if self._device is not None:
             array = array.to(self._device)  # Unlike DLPack this keeps gradients, and it needs no CuPy.
-        if (
-            self.in_worker
-            and table is TORCH
-            and array.is_cpu
-            and not (array.requires_grad or array.is_sparse)
-        ):
-            array.share_memory_()
+        if self.in_worker and table is TORCH and array.is_cpu and not array.requires_grad:
+            return array if array.is_sparse else array.share_memory_()
         return array
-
-    def _converted(self, array: Array, source: Table) -> Array:
-        # Exporting takes microseconds less than `hand_over`, and does not commit a JAX array to the CPU.
-        if self._export and source is NUMPY and array.dtype.char not in "gG":
-            return self._export(array)
-        if self._export and source is not NUMPY and self._table is not NUMPY and source.is_on_host(array):
-            return self._export(np.require(source.to_numpy(array), requirements="W"))
-        return hand_over(array, self._framework)
 
 
 @functools.lru_cache(maxsize=16)
@@ -87,8 +78,9 @@ def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:
         raise TypeError(f"{origin.name(0)} is traced, so dtypes= cannot check its values. Cast it yourself.")
     values, dtype = table.to_numpy(array), as_dtype(table.narrows(name_of(dtype)) or dtype)
     wrong = changed(values, dtype)
-    if values.dtype == np.float64 and not is_inexact(dtype):
-        wrong |= abs(values) >= 2**53  # Stacking an integer beside a float may have rounded it already.
+    if values.dtype == (table.narrows("float64") or "float64") and not is_inexact(dtype):
+        # Stacking so large an integer beside a float may have rounded it already.
+        wrong |= abs(values) >= 2 / np.finfo(values.dtype).eps
     if wrong.any():
         first = tuple(np.argwhere(wrong)[0])
         raise ValueError(

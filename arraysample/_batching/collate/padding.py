@@ -23,10 +23,9 @@ class Padding(NamedTuple):
         if not isinstance(masks, (bool, np.bool_)):
             raise TypeError(f"masks is {masks!r}; pass True or False.")
         multiple = item_count(multiple, "pad_multiple")
-        if length is not None and (length := item_count(length, "pad_length")) % multiple:
-            raise ValueError(
-                f"pad_length is {length}, no multiple of pad_multiple, {multiple}. Pass only one."
-            )
+        length = None if length is None else item_count(length, "pad_length")
+        if length and length % multiple:
+            raise ValueError(f"pad_length is {length}, no multiple of pad_multiple. Pass one of the two.")
         return cls(side == "left", length, multiple, masks)
 
     def mask(self, lengths: np.ndarray, origin: Origin) -> np.ndarray:

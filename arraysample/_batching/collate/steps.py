@@ -5,64 +5,45 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..._nesting import containers as _nested
+import numpy as np
+
+from ..._nesting.containers import check_depth, members, rebuild
 from ..stacking import Origin, chain, is_leaf, rows_of, shape_of
-from .columns import (
-    columns_of,
-    kind_of,
-    kinds_of,
-    member_origin,
-    refuse_kinds,
-    refuse_members,
-    remedy_for,
-)
+from .columns import Kind, PerItem, kind_of, kinds_of, remedy_for
 from .fields import Collator
 
 
-class StepWalk:
-    """Walks the containers above the time axis, and leaves what lies below it to a `Collator`."""
+class StepWalk(Collator):
+    """Walks the containers above the time axis, and leaves what lies below it to another `Collator`."""
 
-    def __init__(self, collator: Collator) -> None:
-        self._collator = collator
+    def __init__(self, below: Collator) -> None:
+        super().__init__(below.output, below.keep)
+        self._below, self.stacks_at_once = below, False
         self._first: tuple[int, Origin] | None = None
 
-    def field(self, values: Sequence[Any], origin: Origin, depth: int = 0) -> Any:
-        collator, first = self._collator, values[0]
+    def examine(self, values: Sequence[Any], origin: Origin, depth: int, dtype: np.dtype | None) -> Any:
         types = set(map(type, values))
         kinds = kinds_of(values, types)
+        if any(map(_has_fields, kinds)):
+            return super().examine(values, origin, depth, dtype)
+        self._count_steps(values, origin)
         if kinds == {"leaf"}:
-            self.count_steps(values, origin)
-            return collator.stack(values, types, origin, axis=1)
-        if not any(map(_has_fields, kinds)):
-            return self.steps(values, origin, depth)
-        if len(kinds) > 1:
-            refuse_kinds(values, origin)
-        _nested.check_depth(depth + 1, "items")
-        parts = columns_of(values, types)
-        if parts is None:
-            refuse_members(values, origin)
-        children = []
-        for key, column in zip(*parts, strict=True):
-            member = member_origin(origin, first, key)
-            if key in collator.keep:
-                column = [_steps_of(value, member, index, depth + 1) for index, value in enumerate(column)]
-                children.append(collator.listed(self._time_major(column, member)))
-            else:
-                children.append(self.field(column, member, depth + 1))
-        return collator.rebuild(values, parts[0], children)
+            return self._below.stack(values, types, origin, axis=1)
+        return self.steps(values, origin, depth)
+
+    def kept(self, values: Sequence[Any], origin: Origin, depth: int) -> PerItem:
+        values = [_steps_of(value, origin, index, depth) for index, value in enumerate(values)]
+        self._count_steps(values, origin)
+        return self._below.listed(_time_major(values))
 
     def steps(self, values: Sequence[Any], origin: Origin, depth: int) -> Any:
         """Collate values that each hold T steps, of which some are in a list."""
         width = len(values)
         step_origin = origin._replace(name=lambda index: f"{origin.name(index % width)}[{index // width}]")
-        return self._collator.field(self._time_major(values, origin), step_origin, depth and depth + 1)
+        return self._below.field(_time_major(values), step_origin, depth and depth + 1)
 
-    def _time_major(self, values: Sequence[Any], origin: Origin) -> list[Any]:
-        self._collator.grid = (self.count_steps(values, origin), len(values))
-        return chain(zip(*map(rows_of, values), strict=True))
-
-    def count_steps(self, values: Sequence[Any], origin: Origin) -> int:
-        """Return T, after checking that every value so far holds that many steps."""
+    def _count_steps(self, values: Sequence[Any], origin: Origin) -> None:
+        """Check that every value so far holds T steps, and tell the walk below."""
         for index, value in enumerate(values):
             count = _length(value, origin, index)
             self._first = self._first or (count, origin)
@@ -73,10 +54,14 @@ class StepWalk:
                 )
         if count == 0:
             raise ValueError(f"{origin.name(0)} has no steps. Pass sequences of at least one step.")
-        return count
+        self._below.grid = (count, len(values))
 
 
-def _has_fields(kind: Any) -> bool:
+def _time_major(values: Sequence[Any]) -> list[Any]:
+    return chain(zip(*map(rows_of, values), strict=True))
+
+
+def _has_fields(kind: Kind) -> bool:
     return kind == "mapping" or isinstance(kind, type)
 
 
@@ -93,18 +78,17 @@ def _length(value: Any, origin: Origin, index: int) -> int:
 
 def _steps_of(value: Any, origin: Origin, index: int, depth: int) -> Sequence[Any]:
     """Return one item's kept field as a sequence of steps, turning fields of steps into steps of fields."""
-    parts = _nested.members(value) if _has_fields(kind_of(value)) else None
+    parts = members(value) if _has_fields(kind_of(value)) else None
     if parts is None:
         _length(value, origin, index)
         return rows_of(value)
-    _nested.check_depth(depth + 1, "items")
-    keys = parts[0]
+    check_depth(depth + 1, "items")
     columns = [
-        _steps_of(child, member_origin(origin, value, key), index, depth + 1)
+        _steps_of(child, origin.member(value, key), index, depth + 1)
         for key, child in zip(*parts, strict=True)
     ]
     if len(set(map(len, columns))) > 1:
         raise ValueError(
             f"The fields of {origin.name(index)} have {list(map(len, columns))} steps. Give them one length."
         )
-    return [_nested.rebuild(value, keys, step) for step in zip(*columns, strict=True)]
+    return [rebuild(value, parts[0], step) for step in zip(*columns, strict=True)]
