@@ -61,7 +61,8 @@ class Bins:
     """
 
     def __init__(self, lengths: ArrayLike, width: Integer, split: bool = False) -> None:
-        self._layout = _fitted(checked_lengths(lengths, "lengths"), item_count(width, "width"), split)
+        lengths = checked_lengths(lengths, "lengths", copy=False)
+        self._layout = _fitted(lengths, item_count(width, "width"), split)
 
     def __len__(self) -> int:
         """Return the number of bins."""

@@ -15,8 +15,10 @@ from .stacking import Origin, as_array, is_leaf
 Fill = complex | str | np.generic  # What padding holds.
 
 
-def checked_lengths(lengths: ArrayLike, name: str, any_total: bool = False) -> np.ndarray:
-    """Return an int64 copy of one non-negative length per sequence."""
+def checked_lengths(
+    lengths: ArrayLike, name: str, *, any_total: bool = False, copy: bool = True
+) -> np.ndarray:
+    """Return one non-negative int64 length per sequence: a copy, unless the caller will not keep it."""
     array = _integers(lengths, name, "lengths", "one length per sequence")
     if array.min(initial=0) < 0:
         index = int(array.argmin())
@@ -24,7 +26,7 @@ def checked_lengths(lengths: ArrayLike, name: str, any_total: bool = False) -> n
     # The first test keeps the sum from wrapping around.
     if int(array.max(initial=0)) > MAX_ITEMS or (not any_total and array.sum(dtype=np.int64) > MAX_ITEMS):
         raise ValueError(f"{name} adds up to more than {MAX_ITEMS} rows. Split the batch.")
-    return array.astype(np.int64)
+    return array.astype(np.int64, order="C", copy=copy or not array.flags.carray)
 
 
 def lengths_between(offsets: ArrayLike) -> np.ndarray:

@@ -58,10 +58,13 @@ class Plans:
 
     def __init__(self, lengths: np.ndarray) -> None:
         self.lengths = lengths
-        self.offsets = offsets_of(lengths)
         self.count = len(lengths)
-        self.total = int(self.offsets[-1])
+        self.total = int(lengths.sum())
         self.longest = int(lengths.max(initial=0))
+
+    @_lazy
+    def offsets(self) -> np.ndarray:
+        return offsets_of(self.lengths)
 
     @_lazy
     def owners(self) -> np.ndarray:
