@@ -5,20 +5,34 @@ from __future__ import annotations
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from .tables import DLPACK, NUMPY, TABLES, ModuleTable, Table
 
-Array = Any  # An array of the framework that the caller chose.
+if TYPE_CHECKING:
+
+    class Array(Any, Protocol):
+        """An array of the framework that the caller chose. It passes for any framework's own type."""
+
+        @property
+        def shape(self) -> tuple[int, ...]: ...
+        @property
+        def ndim(self) -> int: ...
+        @property
+        def dtype(self) -> Any: ...
+
+else:
+    Array = Any
+
 ArrayLike = Any  # Any DLPack array, list or scalar.
 Framework = str | ModuleType | None  # A name, or a module with `from_dlpack`.
 
 NAMES = tuple(TABLES)
 
-# The types met so far whose table is known, and the commonest of those that are no arrays.
-_by_type: dict[type, Table | None] = dict.fromkeys((type(None), bool, int, float, str, list, tuple, dict))
+_by_type: dict[type, Table | None] = {}
+_MOST_TYPES = 1000  # A program may make classes without end.
 
 
 def find_table(value: object) -> Table | None:
@@ -26,12 +40,11 @@ def find_table(value: object) -> Table | None:
     cls = type(value)
     if cls in _by_type:
         return _by_type[cls]
-    if isinstance(value, np.generic):
-        return _by_type.setdefault(cls, None)
+    found: Table | None = DLPACK if hasattr(cls, "__dlpack__") and not isinstance(value, np.generic) else None
     for name, table in TABLES.items():
         if any(isinstance(value, getattr(sys.modules.get(name), kind, ())) for kind in table.array_types):
-            return _by_type.setdefault(cls, table)
-    return DLPACK if hasattr(cls, "__dlpack__") else None
+            found = table
+    return _by_type.setdefault(cls, found) if len(_by_type) < _MOST_TYPES else found
 
 
 def table_of(value: object) -> Table:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,9 +70,7 @@ def _from_list(members: Sequence[Any], name: str, depth: int) -> np.ndarray:
         except ValueError as error:
             raise ValueError(f"{name} is not a rectangular array: {error}") from None
         if array.dtype == object:  # Among objects NumPy leaves a 0-d array as it is.
-            return np.frompyfunc(lambda member: member[()] if type(member) is np.ndarray else member, 1, 1)(
-                array
-            )
+            return np.frompyfunc(lambda one: one[()] if type(one) is np.ndarray else one, 1, 1)(array)
     if not _may_be_rounded(array):
         return array
     exact = np.array([member.tolist() if hasattr(member, "tolist") else member for member in members], object)
@@ -81,17 +80,17 @@ def _from_list(members: Sequence[Any], name: str, depth: int) -> np.ndarray:
 
 
 def _from_pandas(table: Any, name: str) -> np.ndarray:
-    array = np.asarray(table)
+    array = exact = np.asarray(table)
     if array.dtype == object and array.ndim == 1:  # A column of arrays, lists or strings.
-        return _from_list(array.tolist(), name, 1)
-    if _may_be_rounded(array):
+        array = exact = _from_list(array.tolist(), name, 1)
+    elif _may_be_rounded(array):
         exact = np.asarray(table.astype(object))
-        if (rounded := _rounded(exact)).any():
-            label, number = first_of(rounded, exact, name)
-            raise ValueError(
-                f"{label} is {number}, which pandas would round to a float. Pass a mapping of columns, such "
-                "as dict(frame), with no missing value among integers."
-            )
+    if exact.dtype == object and (rounded := _rounded(exact)).any():
+        label, number = first_of(rounded, exact, name)
+        raise ValueError(
+            f"{label} is {number}, which the {type(table).__name__}'s one dtype would round. Pass a mapping "
+            "of its parts, such as dict(frame), with no missing value among integers."
+        )
     return array
 
 
@@ -100,7 +99,9 @@ def _may_be_rounded(array: np.ndarray) -> bool:
     return array.dtype == np.float64 and bool((abs(array) >= 2**53).any())
 
 
-_rounded = np.vectorize(lambda number: isinstance(number, int) and float(number) != number, otypes=[bool])
+@partial(np.vectorize, otypes=[bool])
+def _rounded(number: object) -> bool:
+    return isinstance(number, int) and (abs(number) > LARGEST or float(number) != number)
 
 
 def check_numbers(array: np.ndarray, name: str) -> None:
@@ -110,7 +111,7 @@ def check_numbers(array: np.ndarray, name: str) -> None:
     strange = np.vectorize(lambda member: not hasattr(type(member), "__float__"), otypes=[bool])(array)
     if strange.any():
         label, member = first_of(strange, array, name)
-        if hasattr(member, "toarray"):
+        if hasattr(type(member), "toarray"):
             remedy = "Make it dense with toarray()."
         elif isinstance(member, Mapping):
             remedy = f"Pass list({label}.values()), or one of its values."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -44,19 +45,17 @@ class JaxTable(Table):
     def exporters(self) -> tuple[Callable[[np.ndarray], Native], Callable[[np.ndarray], Native]]:
         jax = self.module
 
-        def export(host: np.ndarray) -> Native:
+        def export(host: np.ndarray, checked: bool = False) -> Native:
+            if narrow := self.narrows(name_of(host.dtype)):
+                if checked:
+                    check_narrowing(host, narrow)
+                with np.errstate(over="ignore"):
+                    host = host.astype(narrow)
             # Naming the device, as DLPack does, would commit the result, and a jitted step would follow it.
             with jax.ensure_compile_time_eval(), jax.default_device("cpu"):
                 return jax.device_put(host, may_alias=True)
 
-        def export_data(host: np.ndarray) -> Native:
-            if narrow := self.narrows(name_of(host.dtype)):
-                check_narrowing(host, narrow)
-                with np.errstate(over="ignore"):
-                    host = host.astype(narrow)
-            return export(host)
-
-        return export, export_data
+        return export, partial(export, checked=True)
 
     def holds_gpu_memory(self) -> bool:
         return self.module.default_backend() == "gpu"
