@@ -76,22 +76,27 @@ def reduce_rows(rows: Array, plans: Segments, how: str) -> Array:
     table = table_of(rows)
     if table is DLPACK:
         return table.place(reduce_rows(to_numpy(rows), plans, how), rows)
-    given, adds = name_of(rows.dtype), how in ("sum", "mean")
-    kind = "f" if is_small_float(given) else as_dtype(rows.dtype).kind
-    if kind not in ("biufc" if adds else "biuf"):
-        raise TypeError(f"rows has dtype {given}, which has no {how}. Pass real numbers.")
-    if kind in "fc":
-        work, final = "float32" if given == "float16" else name_of(widened(given)), given
-    elif adds:
-        work = final = "float64" if how == "mean" else "uint64" if given in ("uint32", "uint64") else "int64"
-    else:
-        work, final = "uint8" if kind == "b" else given, given
-    result = table.reduce(rows if work == given else table.cast(rows, work), plans, "sum" if adds else how)
+    work, final = _reduction_dtypes(rows.dtype, how)
+    result = table.reduce(table.cast(rows, work) if work else rows, plans, "sum" if how == "mean" else how)
     if how == "mean":
-        counts = per_sequence(np.maximum(plans.lengths, 1), rows).astype(work)
+        counts = per_sequence(np.maximum(plans.lengths, 1), rows).astype(name_of(result.dtype))
         with table.on_device(rows):
             result = result / table.place(counts, rows)
-    return result if work == final else table.cast(result, final)
+    return table.cast(result, final) if final else result
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _reduction_dtypes(dtype: DType, how: str) -> tuple[str | None, str | None]:
+    """Return what to cast the rows to and what to cast the result to, with None for no cast."""
+    given, adds = name_of(dtype), how in ("sum", "mean")
+    if is_small_float(given) or given == "float16":
+        return "float32", given
+    kind = as_dtype(dtype).kind
+    if kind not in ("biufc" if adds else "biuf"):
+        raise TypeError(f"rows has dtype {given}, which has no {how}. Pass real numbers.")
+    if adds and kind in "biu":
+        return "float64" if how == "mean" else "uint64" if given in ("uint32", "uint64") else "int64", None
+    return ("uint8", given) if kind == "b" else (None, None)
 
 
 def spread(rows: Array, mask: np.ndarray, value: ArrayLike, name: str, shared: bool = False) -> Array:

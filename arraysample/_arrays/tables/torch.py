@@ -126,7 +126,7 @@ class TorchTable(Table):
         if (name := name_of(rows.dtype)) in _FEW_OPERATIONS:
             flip = 0 if how == "sum" else -(2**63)  # With the top bit flipped, int64 sorts as uint64 does.
             return self.cast(self.reduce(self.cast(rows, "int64") ^ flip, segments, how) ^ flip, name)
-        result = rows.new_zeros((len(segments.lengths), *rows.shape[1:]))
+        result = rows.new_zeros((len(segments.lengths), *tuple(rows.shape)[1:]))
         if how == "sum":
             return result.index_add_(0, self.place(segments.owners, rows), rows)
         if rows.requires_grad:
