@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
-CACHE = HERE.parents[1] / "build" / "emulator"
+CACHE = HERE.parents[2] / "build" / "emulator"
 # Registers wrap and change type freely, and a GPU kernel built without fma rounds every operation.
 COMMAND = "g++ -std=c++17 -O1 -shared -fPIC -fwrapv -fno-strict-aliasing -ffp-contract=off -x c++ -".split()  # noqa: SIM905
 
