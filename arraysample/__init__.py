@@ -9,7 +9,7 @@ from ._batching.packer import Packer
 from ._batching.sequences import Packed, Padded, Sequences
 from ._buffers.replay import ReplayBuffer
 from ._buffers.trajectory import TrajectoryBuffer
-from ._checkpoint import load, save
+from ._checkpoint import attach, load, save
 from ._samplers.alias import AliasSampler, RowSampler
 from ._samplers.choice import choice
 from ._samplers.prioritized import PrioritizedSampler
@@ -32,6 +32,7 @@ __all__ = [
     "Sequences",
     "SumTree",
     "TrajectoryBuffer",
+    "attach",
     "choice",
     "collate",
     "collate_timesteps",

@@ -1,4 +1,4 @@
-"""`save` and `load`, for every class that has a state."""
+"""`save` and `load`, for every class that has a state, and `attach`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ import os
 from typing import Any
 
 from ._arrays.frameworks import Framework
+from ._buffers.buffer import Buffer, storage_for
+from ._buffers.folder import INDEX, Folder, creating
 from ._buffers.replay import ReplayBuffer
 from ._buffers.trajectory import TrajectoryBuffer
 from ._devices.backend import Device
+from ._devices.staged import open_storage
 from ._samplers.alias import AliasSampler, RowSampler
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.trees import MaxTree, MinTree, SumTree
-from ._state.container import PathLike, read_file, write_file
+from ._state.container import PathLike, reading, saved_framework, write_file
 from ._state.shard_folder import read_folder
 from ._state.stateful import Stateful
 
@@ -29,10 +32,14 @@ _CLASSES = (
 
 
 def save(obj: Any, path: PathLike) -> None:
-    """Write a tree, sampler or buffer to one .npz file at exactly `path`, without pickle.
+    """Write a tree, sampler or buffer to one .npz file, without pickle.
 
     The old file is replaced atomically, and stays whole if the process dies or the disk fills. Other
-    threads' calls on `obj` wait until it is written. For a `ShardedReplayBuffer`, `path` is a folder.
+    threads' calls on `obj` wait until it is written.
+
+    Args:
+        obj: What to save. Of a buffer in a folder, this is a snapshot.
+        path: The file's exact name. For a `ShardedReplayBuffer`, a folder that every node sees.
     """
     if hasattr(obj, "_save_folder"):
         return obj._save_folder(path)
@@ -44,20 +51,77 @@ def save(obj: Any, path: PathLike) -> None:
     write_file(obj, path)
 
 
-def load(path: PathLike, *, device: Device = None, framework: Framework = None) -> Any:
+def load(
+    path: PathLike,
+    *,
+    device: Device = None,
+    framework: Framework = None,
+    folder: PathLike | None = None,
+    storage_device: Device = None,
+) -> Any:
     """Read what `save` wrote, on the saved device and framework unless told otherwise.
 
     It runs no code from the file and imports nothing that the file names. A damaged, foreign or newer
     file raises `ValueError`.
 
+    Args:
+        path: The file, or the folder of a `ShardedReplayBuffer`.
+        device: Where the object lives; by default where it was saved.
+        framework: Whose arrays its results are; by default as it was saved.
+        folder: For a buffer, an absent or empty folder to restore it into; by default it goes into memory.
+        storage_device: Where a buffer keeps its items: "cpu", or `device`; by default as it was saved.
+
     >>> save(SumTree.from_weights([1, 2]), "tree.npz")
     >>> load("tree.npz").total
     3.0
     """
-    if not os.path.isdir(path):
-        return read_file(path, _CLASSES, device, framework)
-    shards = read_folder(path, device, framework)
+    for_buffer = folder is not None or storage_device is not None
+    if os.path.isdir(path):
+        if os.path.exists(os.path.join(path, INDEX)):
+            raise ValueError(f"{path} holds a live buffer, not a checkpoint. Call attach(path).")
+        if for_buffer:
+            raise ValueError(f"{path} is a folder; folder= and storage_device= apply to a buffer's file.")
+        shards = read_folder(path, device, framework)
 
-    from .integrations.ray import ShardedReplayBuffer  # Only now: a foreign folder is refused without Ray.
+        from .integrations.ray import (
+            ShardedReplayBuffer,
+        )  # Only now: a foreign folder is refused without Ray.
 
-    return ShardedReplayBuffer._from_files(*shards)
+        return ShardedReplayBuffer._from_files(*shards)
+    with reading(path, _CLASSES) as (cls, state):
+        if for_buffer and not issubclass(cls, Buffer):
+            raise ValueError(f"{path} holds a {cls._KIND}; folder= and storage_device= apply to buffers.")
+        backend = open_storage(
+            state["device"] if device is None else device,
+            saved_framework(state["framework"], path) if framework is None else framework,
+            storage_for(folder, state.get("storage_device") if storage_device is None else storage_device),
+        )
+        if folder is None:
+            return cls._from_state(state, backend)
+        with creating(folder) as home:
+            buffer = cls._from_state(state, backend, home=home)
+            buffer._state = home.publish(buffer._state, buffer._labelled_snapshot())
+            return buffer
+
+
+def attach(
+    path: PathLike, device: Device = "cpu", framework: Framework = None
+) -> ReplayBuffer | TrajectoryBuffer:
+    """Return another handle on the buffer in a folder: the same items, priorities and random stream.
+
+    It checks the folder and rebuilds its sums, in time proportional to the capacity.
+
+    Args:
+        path: What the buffer was given as `folder`.
+        device: Where this handle's batches go.
+        framework: Whose arrays its results are; by default NumPy's on the CPU and CuPy's on a GPU.
+
+    Raises:
+        ValueError: The folder is foreign, damaged, or from a newer release.
+    """
+    folder = Folder.existing(path)
+    buffer: Any = object.__new__(
+        TrajectoryBuffer if folder.index["class"] == TrajectoryBuffer._KIND else ReplayBuffer
+    )
+    buffer._attach(folder, open_storage(device, framework, "cpu"))
+    return buffer

@@ -71,6 +71,11 @@ def draw(obj, size=20):
     return host(result.indices if isinstance(result, Draw) else result)
 
 
+def released_fields(result):
+    """The fixtures of format 1 hold results, which then had no `future`."""
+    return {name: value for name, value in vars(result).items() if name != "future" or value}
+
+
 def future(obj):
     """Use every part of the object's state, and return what came out."""
     kind = type(obj).__name__
@@ -87,7 +92,11 @@ def future(obj):
             feed(obj, number)
         obj.update(batch, [1, 2, 3, number / 3])
         # The last bit of an importance weight may differ between devices.
-        results += [{**vars(batch), "weights": host(batch.weights).round(3)}, len(obj), obj.num_drawable]
+        results += [
+            {**released_fields(batch), "weights": host(batch.weights).round(3)},
+            len(obj),
+            obj.num_drawable,
+        ]
     return results
 
 

@@ -1,139 +1,245 @@
-"""What both buffers share: a ring of stored items under prioritized slots."""
+"""What both buffers share. A buffer holds a ring, a slot policy and a random stream."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
-from .._arrays.dtypes import as_dtype, dtype_name
-from .._arrays.frameworks import ArrayLike
-from .._checks.arguments import item_count, whole_number
-from .._checks.inputs import index_error
-from .._devices.backend import Raw
-from .._nesting.structure import key_from_json, key_to_json
-from .._samplers.prioritized import Prioritized
-from .._state.stateful import State
-from ..kernels.shared.layout import CURSOR, FILLED
-from .storage import Gather, Part, Storage
+from .._arrays.frameworks import ArrayLike, Framework
+from .._checks.arguments import flag, item_count
+from .._devices.backend import Backend, Device, Raw
+from .._devices.staged import open_storage, placement
+from .._nesting.containers import members
+from .._nesting.structure import key_from_json
+from .._samplers.policies import Policy, open_policy
+from .._samplers.prioritized import PolicyMethods
+from .._samplers.results import Draw, register_results
+from .._state.container import PathLike
+from .._state.stateful import Seeded, State, reopen
+from .._state.stream import Seed, Stream
+from .folder import Folder, creating
+from .gather import Gather, Part, plan_gather
+from .layout import Layout, field_names
+from .ring import Memory, Ring
 
-_MOST_PLANS = 32  # Plans are kept by batch shape, and a program uses a few.
+
+class BufferState(NamedTuple):
+    policy: Policy
+    stream: Stream
+    ring: Any  # A `Ring`, or a `StepRing`.
 
 
-class Buffer(Prioritized):
-    __slots__ = ("_dtypes", "_plans", "_storage")
+def named_values(values: Any, argument: str) -> Mapping[Any, Any]:
+    """Return an argument that gives values for some top-level fields as a dict."""
+    parts = None if type(values) in (dict, list, tuple) else members(values)
+    if parts is None and type(values) is not dict:
+        raise TypeError(f'{argument} is a {type(values).__name__}; pass a mapping such as {{"obs": values}}.')
+    return values if parts is None else dict(zip(*parts, strict=True))
 
-    _ITEM: ClassVar[str]  # What errors call the argument of `add`.
 
-    def _start_empty(self, dtypes: Mapping[Any, Any] | None) -> None:
-        if not isinstance(dtypes, (Mapping, type(None))):
-            raise TypeError(f'dtypes is {dtypes!r}; pass a mapping such as {{"reward": np.float32}}.')
-        self._dtypes = {
-            key_from_json(key_to_json(key)): as_dtype(dtype) for key, dtype in (dtypes or {}).items()
-        }
-        self._storage: Storage | None = None
-        self._plans: dict[Any, Any] = {}
+def empty_error() -> ValueError:
+    return ValueError("The buffer is empty. Add items before drawing from it.")
 
-    def _snapshot(self) -> State:
-        filled = len(self)
-        return {
-            **self._snapshot_slots(filled),
-            "filled": filled,
-            "cursor": self._word(CURSOR),
-            "dtypes": [[key_to_json(key), dtype_name(dtype)] for key, dtype in self._dtypes.items()],
-            **({"fields": None} if self._storage is None else self._storage.snapshot(filled)),
-        }
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        capacity = item_count(state["capacity"])
-        filled = whole_number(state["filled"], "filled", most=0 if state["fields"] is None else capacity)
-        cursor = whole_number(state["cursor"], "cursor", most=capacity - 1)
-        if filled < capacity and cursor != filled:
-            raise ValueError(f"its cursor is {cursor} with {filled} slots filled")
-        self._restore_slots(state, filled, {CURSOR: cursor, FILLED: filled})
-        self._start_empty({key_from_json(key): dtype for key, dtype in state["dtypes"]})
-        if state["fields"] is not None:
-            self._storage = Storage.from_state(self._backend, capacity, state, filled, self._ITEM)
+class Buffer(PolicyMethods, Seeded):
+    __slots__ = ()
+    _FORMAT = 2
+    _HAS_GAPS: ClassVar[bool]  # Whether a written slot can be undrawable.
+    _state: BufferState
 
-    def _item_types(self) -> list[type]:
-        return [] if self._storage is None else self._storage.structure.types()
-
-    def _new_storage(self, item: Any, batched: bool, count: int | None) -> Storage:
-        capacity = self._nodes.capacity
-        return Storage.for_item(self._backend, capacity, item, batched, self._dtypes, self._ITEM, count)
-
-    def _append(self, storage: Storage, new_rows: Raw, extra: Any) -> None:
-        """Write packed rows, or raise and change nothing. The caller holds the lock."""
+    @staticmethod
+    def _new_ring(backend: Backend, state: Mapping[str, Any], dtypes: Any, home: Memory) -> Ring:
+        """Return an empty ring for a state's settings."""
         raise NotImplementedError
 
-    def _store(self, item: Any, batched: bool, count: int | None, extra: Any) -> None:
-        """Check and append one item, or a batch of `count` (None: of any length)."""
-        backend = self._backend
-        while True:
-            nodes, known = self._nodes, self._storage
-            storage = known or self._new_storage(item, batched, count)
-            leaves = storage.structure.leaves(item, self._ITEM)
-            row = None if batched else storage.pack_quickly(leaves)
-            if row is None:
-                leaves, length = storage.conform(leaves, batched, count)
-            with backend.lock:
-                if self._storage is not known or self._nodes is not nodes:
-                    continue  # Another thread added the first item, or loaded a state.
-                rows = (
-                    backend.pack(storage.fields, leaves, length, storage.width)
-                    if row is None
-                    else backend.put(row)
-                )
-                if known is None and rows.size:
-                    return self._append_first(storage, rows, extra)
-                return self._append(storage, rows, extra)
+    def _open(
+        self,
+        settings: State,
+        dtypes: Any,
+        seed: Seed,
+        device: Device,
+        framework: Framework,
+        storage_device: Device,
+        folder: PathLike | None,
+    ) -> None:
+        stream = Stream.from_seed(seed)
+        settings = {
+            **settings,
+            "format": self._FORMAT,
+            "prioritized": flag(settings["prioritized"], "prioritized"),
+        }
+        self._backend = backend = open_storage(device, framework, storage_for(folder, storage_device))
+        register_results(backend.framework)
+        policy = open_policy(backend, settings, gaps=self._HAS_GAPS)
+        self._state = BufferState(policy, stream, self._new_ring(backend, settings, dtypes, Memory()))
+        if folder is not None:
+            with creating(folder) as home:
+                self._state = home.publish(self._state, self._labelled_snapshot())
 
-    def _append_first(self, storage: Storage, rows: Raw, extra: Any) -> None:
-        """The storage is in place before any slot is drawable, even if a signal comes between the two."""
-        try:
-            self._storage = storage
-            self._append(storage, rows, extra)
-            self._backend.check()
-        finally:
-            if not len(self):  # A refused first item must not fix the fields.
-                self._storage, self._plans = None, {}
+    @classmethod
+    def _restore(cls, state: Mapping[str, Any], backend: Backend, home: Memory | None = None) -> BufferState:
+        register_results(backend.framework)
+        if state["format"] > 1:  # Before that, every buffer was prioritized.
+            flag(state["prioritized"], "prioritized")
+        dtypes = {key_from_json(key): dtype for key, dtype in state["dtypes"]}
+        ring = cls._new_ring(backend, state, dtypes, home or Memory())
+        if ring.capacity != item_count(state["capacity"]):
+            raise ValueError("its ring does not hold whole rows of environments")
+        written = ring.written_of(state, ring.capacity, ring.envs)
+        extent = min(int(written.max()) * ring.envs, ring.capacity)
+        policy = open_policy(backend, state, extent, cls._HAS_GAPS)
+        ring.restore(state, written, extent)
+        return BufferState(policy, Stream.from_state(state), ring)
 
-    def _plan(self, make: Callable[[Storage, tuple[int, ...]], Any], shape: tuple[int, ...]) -> Any:
-        """Return `make(storage, shape)`, cached. The caller holds the lock."""
-        key = (make.__name__, shape)
-        plan = self._plans.get(key)
-        if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            assert self._storage is not None
-            plan = self._plans[key] = make(self._storage, shape)
-        return plan
+    def _snapshot(self) -> State:
+        policy, stream, ring = self._state
+        extent = int(ring.filled().max()) * ring.envs
+        return {**policy.snapshot(extent), **stream.state(), **ring.snapshot(extent)}
 
-    def _plan_rows(self, storage: Storage, shape: tuple[int, ...]) -> Gather:
-        return Gather(self._backend, storage.rows, [Part(field, 0, shape) for field in storage.fields])
+    def _adopt(self, state: BufferState) -> None:
+        self._state = state.ring.home.adopt(self._state, state)
 
-    def _items(self, slots: Raw, shape: tuple[int, ...]) -> Any:
-        """Return the items in `slots`; None before the first item, when nothing has a shape yet."""
-        if self._storage is None:
-            return None
-        return self._storage.structure.build(self._plan(self._plan_rows, shape).run(slots))
+    def _item_types(self) -> list[type]:
+        layout = self._layout()
+        return [] if layout is None else layout.structure.types()
 
-    def _need_items(self, count: int) -> None:
-        if count and self._storage is None:
-            raise ValueError("The buffer is empty. Add items before drawing from it.")
+    def _layout(self) -> Layout | None:
+        with self._backend.lock:
+            return self._state.ring.settle()
+
+    def _attach(self, folder: Folder, backend: Backend) -> None:
+        self._backend = backend
+        self._state = folder.join(self._from_state(folder.empty_state(), backend)._state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._state.ring.home.shared:
+            raise ValueError(
+                "A buffer in a folder cannot load a state, since other processes may be using it. "
+                "Save the state's buffer to a file, and call load(file, folder=) with a new folder."
+            )
+        super().load_state_dict(state)
+
+    def __getstate__(self) -> State:
+        home = self._state.ring.home
+        if not home.shared:
+            return super().__getstate__()
+        return {
+            **placement(self._backend),
+            "folder": str(home.path),
+            "attributes": getattr(self, "__dict__", {}),
+        }
+
+    def __setstate__(self, pickled: State) -> None:
+        if "folder" not in pickled:
+            return super().__setstate__(pickled)
+        self._attach(Folder.existing(pickled["folder"]), reopen(pickled))
+        getattr(self, "__dict__", {}).update(pickled["attributes"])
 
     def __len__(self) -> int:
-        return self._word(FILLED)
+        with self._backend.lock:
+            return self._state.ring.count()
 
-    def __getitem__(self, indices: ArrayLike) -> Any:
-        """Return the items in these slots, as they were added: integers of any shape, or a slice."""
+    def _read(self, indices: ArrayLike, names: tuple[Any, ...] | None) -> Any:
+        """Return whole items, or a dict of these top-level fields; None while nothing has a shape."""
         backend = self._backend
         if type(indices) is tuple:
             raise TypeError(f"indices is the tuple {indices}; a buffer has one axis. Pass a list of slots.")
-        if type(indices) is slice:
-            indices = range(len(self))[indices]
-        indices = backend.indices(indices, "indices", 0 if self._storage is None else self._nodes.capacity)
+        if type(indices) is not slice:
+            indices = backend.indices(
+                indices, "indices", self.capacity if self._state.ring.layout or self._layout() else 0
+            )
         with backend.lock:
-            slots = backend.empty(indices.size, indices.dtype)
-            if backend.kernels.check_filled(self._nodes.meta, indices.ravel(), slots):
-                raise index_error(indices, "indices", len(self))
-            return self._items(slots, indices.shape)
+            ring = self._state.ring
+            layout = ring.layout or ring.settle()
+            if type(indices) is slice:
+                indices = slots = backend.put(ring.slots_at(indices))
+            else:
+                slots = backend.empty(indices.size, indices.dtype)
+                if backend.kernels.check_written(ring.written, ring.capacity, indices.ravel(), slots):
+                    raise ring.index_error(indices)
+            if layout is None:
+                return None
+            leaves = plan_items(layout, indices.shape, names).run(ring.rows, slots)
+            if names is None:
+                return layout.structure.build(leaves)
+            return {name: layout.top[name][0].build(leaves) for name in names}
+
+    def __getitem__(self, indices: ArrayLike | slice) -> Any:
+        """Return the items in these slots, as they were added.
+
+        Args:
+            indices: Slots, of any shape; or a slice of the written slots, in slot order.
+
+        Raises:
+            IndexError: A slot has not been written.
+        """
+        return self._read(indices, None)
+
+    def get(self, indices: ArrayLike | slice, fields: Iterable[Any]) -> dict[Any, Any]:
+        """Return a dict of just some top-level fields of the items in these slots. The others are not read.
+
+        Args:
+            indices: As for `buffer[indices]`.
+            fields: The name of a top-level field, or several names.
+        """
+        found = self._read(indices, tuple(field_names(fields, "fields")))
+        if found is None:
+            raise ValueError("The buffer has no fields yet. Add an item first.")
+        return found
+
+    def write(self, draw_or_indices: Draw | ArrayLike, values: Mapping[Any, Any]) -> None:
+        """Replace some top-level fields of stored items, keeping their priorities and stamps.
+
+        Among duplicates the last wins. In a `TrajectoryBuffer` it writes the drawn step's own row.
+
+        Args:
+            draw_or_indices: What `sample` returned, of which slots that were rewritten since are skipped;
+                or written slots, of any shape.
+            values: New values by field name, with the indices' shape as their leading axes. They are checked
+                as in `add`.
+        """
+        backend, values = self._backend, named_values(values, "values")
+        while True:
+            policy, _, ring = self._state
+            layout = ring.layout or self._layout()
+            if layout is None:
+                raise ValueError("The buffer has no fields yet. Add an item first.")
+            intake, leaves = layout.part(values, "values")
+            indices, stamps = self._slots_of(draw_or_indices, policy)
+            new = intake.quick(leaves, indices.shape) or intake.take(leaves, indices.shape)
+            with backend.lock:
+                policy, _, ring = self._state
+                if ring.layout is layout:  # Unless another thread has loaded a state.
+                    return ring.write(policy, new, indices, stamps)
+
+    def clear(self) -> None:
+        """Forget every item, keeping the fields and the random stream.
+
+        Earlier draws go stale, and `max_priority` is 1 again.
+        """
+        with self._backend.lock:
+            policy, stream, ring = self._state
+            self._adopt(BufferState(policy.cleared(), stream, ring.cleared()))
+
+
+def storage_for(folder: PathLike | None, storage_device: Device) -> Device:
+    """Return the `storage_device` that goes with `folder`."""
+    if folder is not None and str(storage_device) not in ("None", "cpu"):
+        raise ValueError(
+            f'storage_device is {storage_device!r}, but a folder is on the host. Pass "cpu" or None.'
+        )
+    return storage_device if folder is None else "cpu"
+
+
+def plan_items(layout: Layout, shape: tuple[int, ...], names: tuple[Any, ...] | None = None) -> Gather:
+    """Return the plan that gathers items of this leading shape: whole, or these top-level fields."""
+
+    def make() -> Gather:
+        fields = layout.fields if names is None else layout.fields_of(names, "fields")
+        return plan_gather(layout.backend, [Part(field, 0, shape) for field in fields])
+
+    return layout.plan(shape if names is None else ("get", shape, names), make)
+
+
+def shaped(shape: tuple[int, ...], *arrays: Raw) -> list[Raw]:
+    return [array.reshape(shape) for array in arrays]

@@ -1,52 +1,79 @@
-"""A prioritized replay buffer of steps in episodes."""
+"""A replay buffer of steps in episodes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._arrays.frameworks import ArrayLike, Framework
-from .._checks.arguments import Size, shape_of
-from .._devices.backend import Device, Raw
-from .._devices.fields import DONE
+from .._checks.arguments import Integer, Size, shape_of
+from .._checks.inputs import check_indices, host_integers
+from .._devices.backend import Backend, Device, Raw
+from .._devices.fields import Leading
 from .._samplers.results import Batch
-from .._state.stateful import State, stored_array
+from .._state.container import PathLike
 from .._state.stream import Seed
-from ..kernels.shared.trajectory import FAR, FINAL
-from .buffer import Buffer
-from .storage import Storage
-from .windows import WindowGather, Windows
+from .buffer import Buffer, empty_error, named_values, shaped
+from .gather import WindowGather
+from .ring import Memory
+from .step_ring import StepRing
+from .windows import Windows
 
 
 class TrajectoryBuffer(Buffer):
-    """Steps from `num_envs` environments, each stored once and drawn with the steps around it.
+    """Steps from several environments, each stored once and drawn with the steps around it.
 
-    `windows` maps a top-level field to offsets from the drawn step; that field comes as `[T, B, ...]`,
-    and an offset beyond the episode repeats its end. `next_fields` come again in `batch.next`, up to
-    `n_step` transitions on. Only every `period`-th step of an episode is drawn. With
-    `autoreset="next_step"` the row after `done` holds the final observation; with `"same_step"` it begins
-    the next episode. `capacity` counts steps over all environments. The rest is as in `ReplayBuffer`.
+    Each environment has a ring of its own, and slot = `row * num_envs + env`. A row holds the observation
+    before its action. Priorities are as in `ReplayBuffer`.
+
+    Args:
+        capacity: The number of rows over all environments, rounded up to a multiple of `num_envs`.
+        num_envs: The number of environments.
+        windows: For some top-level fields, offsets from the drawn step, such as `{"obs": range(-3, 1)}`. Such
+            a field comes as `[T, B, ...]`, with a mask of the real steps in `batch.masks`.
+        period: Only every `period`-th step of an episode is drawn.
+        n_step: How many transitions on `batch.next` lies, unless the episode ends first.
+        next_fields: The top-level fields that come again in `batch.next`.
+        autoreset: "next_step" if the row after `done` holds the final observation, or `final=` gives it;
+            "same_step" if no final observation is stored, and that row begins the next episode.
+        dtypes: The dtype to store a field in, by its name at any depth; by default that of the first item.
+        alpha: How much priorities count: 0 not at all, 1 in proportion.
+        eps: Added to every priority, so that a priority of 0 can still be drawn.
+        normalize: What the importance weights are divided by: the largest in the batch ("batch"), or the
+            largest among all drawable slots ("buffer").
+        batch_first: Give windows and masks as contiguous `[B, T, ...]`.
+        fill: What an offset beyond the episode gives: its first or last row ("edge"), or zeros ("zero").
+        future_fields: The top-level fields that come again in `batch.future`, at one row drawn uniformly
+            among the later ones of the episode, for hindsight relabelling.
+        prioritized: False gives plain replay: independent uniform draws, weights of 1, and no priorities.
+        folder: An absent or empty folder to keep the buffer in, as files that processes share; by default
+            it lives in memory.
+        storage_device: "cpu" keeps items and priorities on the host, so that `device` only says where batches
+            go; by default they are on `device`.
+        device: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
+        seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
 
     >>> buffer = TrajectoryBuffer(100, windows={"obs": range(-1, 1)}, next_fields=["obs"])
-    >>> buffer.add({"obs": [7]}, done=[True])
-    >>> buffer.add({"obs": [8]}, done=[False])
+    >>> buffer.add({"obs": [7]}, done=[True], final={"obs": [8]})
     >>> batch = buffer.sample(1)
     >>> batch.data["obs"].T, batch.masks["obs"].T, batch.next["obs"].T
     (array([[7, 7]]), array([[False,  True]]), array([[7, 8]]))
     """
 
-    __slots__ = ("_marks", "_windows")
-    _KIND, _ITEM = "TrajectoryBuffer", "step"
+    __slots__ = ()
+    _KIND, _HAS_GAPS = "TrajectoryBuffer", True
 
     def __init__(
         self,
-        capacity: int,
-        num_envs: int = 1,
-        windows: Mapping[Any, Iterable[int]] | None = None,
-        period: int = 1,
-        n_step: int = 1,
+        capacity: Integer,
+        num_envs: Integer = 1,
+        windows: Mapping[Any, Iterable[Integer]] | None = None,
+        period: Integer = 1,
+        n_step: Integer = 1,
         next_fields: Iterable[Any] = (),
         autoreset: str = "next_step",
         dtypes: Mapping[Any, Any] | None = None,
@@ -54,74 +81,155 @@ class TrajectoryBuffer(Buffer):
         eps: float = 1e-6,
         normalize: str = "batch",
         *,
+        batch_first: bool = False,
+        fill: str = "edge",
+        future_fields: Iterable[Any] = (),
+        prioritized: bool = True,
+        folder: PathLike | None = None,
+        storage_device: Device = None,
         device: Device = "cpu",
         framework: Framework = None,
         seed: Seed = None,
     ) -> None:
-        self._windows = Windows(capacity, num_envs, windows, period, n_step, next_fields, autoreset)
-        self._start_empty(dtypes)
-        self._open(self._windows.capacity, alpha, eps, normalize, device, framework, seed)
-        self._marks = self._backend.allocate((self.capacity, 2), np.int64)
+        checked = Windows(
+            capacity,
+            num_envs,
+            windows,
+            period,
+            n_step,
+            next_fields,
+            autoreset,
+            batch_first,
+            fill,
+            future_fields,
+        )
+        settings = {
+            "capacity": checked.capacity,
+            "alpha": alpha,
+            "eps": eps,
+            "normalize": normalize,
+            "prioritized": prioritized,
+        }
+        self._open(settings | checked.to_json(), dtypes, seed, device, framework, storage_device, folder)
 
-    def _snapshot(self) -> State:
-        state = super()._snapshot()
-        marks = self._marks[: state["filled"]]
-        return {**state, **self._windows.to_json(), "positions": marks[:, 0], "following": marks[:, 1]}
+    @staticmethod
+    def _new_ring(backend: Backend, state: Mapping[str, Any], dtypes: Any, home: Memory) -> StepRing:
+        return StepRing(backend, Windows.from_json(state), dtypes, home)
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._windows = windows = Windows.from_json(state)
-        if any(state[key] % windows.num_envs for key in ("capacity", "cursor", "filled")):
-            raise ValueError("its ring does not hold whole rows of environments")
-        super()._restore(state)
-        if self._storage is not None:
-            windows.check_names(self._storage)
-        self._marks = self._backend.allocate((self.capacity, 2), np.int64)
-        for word, (key, least) in enumerate((("positions", 0), ("following", FINAL))):
-            values = stored_array(state, key, np.int64, (state["filled"],))[:]
-            if values.min(initial=least) < least or values.max(initial=0) > FAR:
-                raise ValueError(f'"{key}" is out of range')
-            self._backend.assign(self._marks[: len(values), word], values)
+    def _chosen(self, env_ids: ArrayLike, ring: StepRing) -> Raw:
+        """Return the environments as the kernels take them. They are checked on the host, for either device."""
+        envs = host_integers(env_ids, "env_ids")
+        if envs.ndim != 1:
+            raise ValueError(f"env_ids has shape {envs.shape}; pass a 1-D list of environments.")
+        listed = envs.tolist()
+        if listed and not 0 <= min(listed) <= max(listed) < ring.envs:
+            check_indices(envs, "env_ids", ring.envs)
+        if len(set(listed)) < len(listed):
+            raise ValueError(f"env_ids lists {np.bincount(envs).argmax()} twice; they must be distinct.")
+        return self._backend.put(np.array(listed, np.int64))
 
-    def _new_storage(self, item: Any, batched: bool, count: int | None) -> Storage:
-        storage = super()._new_storage(item, batched, count)
-        self._windows.check_names(storage)
-        return storage
+    def _store(self, steps: Any, done: ArrayLike, env_ids: ArrayLike, final: Any, time: Leading) -> None:
+        backend = self._backend
+        while True:
+            seen = self._state.ring
+            envs = seen.every_env if env_ids is None else self._chosen(env_ids, seen)
+            leading = (*time, len(envs))
+            layout = seen.layout or self._layout() or seen.layout_for(steps, leading)
+            leaves, intake = (*layout.structure.leaves(steps, "step"), done), layout.intake
+            new, finals = intake.quick(leaves, leading) or intake.take(leaves, leading), None
+            if final is not None:
+                seen.windows.need_final_rows("final")
+                intake, parts = layout.part(named_values(final, "final"), "final")
+                if not parts:
+                    raise ValueError('final is empty; pass the final observations: {"obs": next_obs}.')
+                leading = (new[2] // len(envs) if len(envs) else None, len(envs)) if time else leading
+                finals = intake.quick(parts, leading) or intake.take(parts, leading)
+            with backend.lock:
+                policy, _, ring = self._state
+                if ring is seen and ring.layout is layout:
+                    return ring.append_steps(policy, new, finals, envs)
+                if ring is seen and not ring.settle():
+                    return ring.append_first(
+                        layout, new[2], partial(ring.append_steps, policy, new, finals, envs)
+                    )
+            # Another thread or process has added the first step, or loaded a state.
 
-    def _append(self, storage: Storage, new_rows: Raw, done: Raw) -> None:
-        backend, nodes = self._backend, self._nodes
-        if len(done) != self._windows.num_envs:
-            raise ValueError("The buffer was loaded with another num_envs during this call.")
-        flags = backend.pack([DONE], [done], len(done), 1)
-        backend.kernels.append_steps(
-            nodes.values, nodes.meta, self._stamps, storage.rows, new_rows, self._marks, self._windows.rules,
-            flags, self._alpha, self._eps,
-        )  # fmt: skip
+    def add(
+        self, step: Any, done: ArrayLike, env_ids: ArrayLike = None, final: Mapping[Any, Any] | None = None
+    ) -> None:
+        """Store one step of each environment.
 
-    def add(self, step: Any, done: ArrayLike) -> None:
-        """Store one step of every environment. `done` is terminated or truncated.
-
-        Every field of `step`, and `done`, has a leading axis of `num_envs`.
+        Args:
+            step: A structure whose every field has a leading axis of environments.
+            done: For each environment, whether this step ended its episode: terminated or truncated.
+            env_ids: The distinct environments that stepped, in the order of the leading axis; by default all.
+                The others stand still.
+            final: Top-level fields as they are after the step, such as `{"obs": next_obs}`, with the step's
+                leading axis. Where `done` is true, the final-observation row is stored at once: the step with
+                these fields replaced. The next step then begins an episode.
         """
-        envs = self._windows.num_envs
-        flags = self._backend.data(done, "done")
-        if flags.shape not in ((envs,), (envs, 1)):
-            raise ValueError(
-                f"done has shape {flags.shape}; pass one flag for each environment, shape ({envs},)."
-            )
-        self._store(step, True, envs, flags if flags.ndim == 1 else flags[:, 0])
+        self._store(step, done, env_ids, final, ())
 
-    def _plan_windows(self, storage: Storage, shape: tuple[int, ...]) -> WindowGather:
-        return WindowGather(self._backend, storage, self._windows, shape)
+    def extend(
+        self, steps: Any, done: ArrayLike, env_ids: ArrayLike = None, final: Mapping[Any, Any] | None = None
+    ) -> None:
+        """Store T steps of each environment, exactly as T calls of `add` would.
 
-    def sample(self, size: Size, beta: float = 0.4, stratified: bool = True) -> Batch:
-        """Draw among the steps whose windows are complete. The batch has `masks`, `steps` and `next`."""
+        Args:
+            steps: A structure whose every field has the leading axes `[T, environments]`.
+            done: `[T, environments]` flags, as in `add`.
+            env_ids: As in `add`.
+            final: As in `add`, with the leading axes `[T, environments]`.
+        """
+        self._store(steps, done, env_ids, final, (None,))
+
+    def end_episodes(self, env_ids: ArrayLike = None) -> None:
+        """Cut the open episodes, so that the next step begins a new one: for environments that were reset.
+
+        With `autoreset="next_step"` an episode's last row becomes its final observation, as if the step
+        before had been truncated. With `"same_step"` it becomes its last step.
+
+        Args:
+            env_ids: Distinct environments; by default all.
+        """
+        while True:
+            seen = self._state.ring
+            envs = seen.every_env if env_ids is None else self._chosen(env_ids, seen)
+            with self._backend.lock:
+                policy, _, ring = self._state
+                if ring is seen:
+                    return ring.end_episodes(policy, envs)
+
+    def sample(self, size: Size, beta: float = 0.4, stratified: bool | None = None) -> Batch:
+        """Draw among the steps whose windows are complete, with `masks`, `steps`, `next` and `future`.
+
+        Args:
+            size: How many to draw, or a shape.
+            beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully.
+            stratified: Draw once from each of `size` equal slices of the total. The batch is then in slot
+                order. By default True if the buffer is prioritized, and otherwise False.
+
+        Raises:
+            ValueError: Nothing can be drawn yet.
+        """
         with self._backend.lock:
-            self._need_items(shape_of(size)[1])
-            shape, indices, weights, stamps = self._draw(size, beta, stratified)
-            rest = (
-                (None,)
-                if self._storage is None
-                else self._plan(self._plan_windows, shape).run(self._marks, indices)
-            )
-            self._stream.counter += len(indices)
-            return Batch(*self._export_draw(shape, indices, weights, stamps), *rest)
+            policy, stream, ring = self._state
+            layout = ring.layout or ring.settle()
+            if layout is None and shape_of(size)[1]:
+                raise empty_error()
+            shape, indices, weights, stamps = policy.draw(stream, size, beta, stratified)
+            draw = (indices, weights, stamps) if len(shape) == 1 else shaped(shape, indices, weights, stamps)
+            if layout is None:
+                return Batch(*map(self._backend.export, draw), None)
+            try:
+                key = "windows", shape
+                gather = layout.plans.get(key) or layout.plan(
+                    key, partial(WindowGather, layout, ring.windows, shape)
+                )
+                key_word, counter = stream.words.tolist()
+                return gather.run(
+                    ring.rows, ring.marks, ring.written, key_word, counter - len(indices), indices, *draw
+                )
+            except Exception:  # The framework cannot hold a value, or memory is short.
+                stream.advance(-len(indices))
+                raise

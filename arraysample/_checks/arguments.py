@@ -55,6 +55,12 @@ def real_number(value: Any, name: str, most: float) -> float:
     return number + 0.0  # Not -0.0.
 
 
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} is {value!r}; pass True or False.")
+    return bool(value)
+
+
 def one_of(value: object, name: str, options: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} is {value!r}; pass {' or '.join(map(repr, options))}.")

@@ -16,7 +16,7 @@ from .cpu import CpuBackend
 if TYPE_CHECKING:
     import torch
 
-    from .fields import Field
+    from .fields import Field, Stager
 
 Device = Union[str, "torch.device"]  # "cpu", "cuda", "cuda:N" or a torch.device.
 Raw = Any  # An array on the backend's device: NumPy's or CuPy's.
@@ -38,8 +38,11 @@ class Backend(Protocol):
     def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> Raw:
         """Return contiguous int64. Their range is checked here or by the kernel."""
 
-    def floats(self, value: ArrayLike, bounds: Bounds) -> Raw:
-        """Return contiguous float64. Their range is checked here or by the kernel."""
+    def floats(self, value: ArrayLike, bounds: Bounds, to_write: bool = False) -> Raw:
+        """Return contiguous float64. Their range is checked here or by the kernel.
+
+        Values that are only `to_write` into a tree may stay float32, which saves the GPU a launch.
+        """
 
     def stamps(self, value: ArrayLike) -> Raw:
         """Return contiguous int32."""
@@ -47,8 +50,8 @@ class Backend(Protocol):
     def data(self, value: ArrayLike, name: str) -> Raw:
         """Return an array of its own dtype and strides: `Raw` if it is on this device, or else NumPy's."""
 
-    def pack(self, fields: Sequence[Field], leaves: Sequence[Raw], count: int, width: int) -> Raw:
-        """Return `count` rows of `width` bytes, flat, from `data` arrays. Refuse values that would change."""
+    def stager(self, fields: Sequence[Field], width: int) -> Stager:
+        """Return what stages new values for these fields, whose packed rows have `width` bytes."""
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Raw:
         """Allocate a result."""

@@ -14,7 +14,7 @@ from .._arrays.host import aligned_empty, to_numpy
 from .._arrays.interop import hand_over
 from .._checks.inputs import Bounds, host_array, host_floats, host_integers
 from ..kernels import cpu
-from .fields import pack_on_host
+from .columns import ColumnStager
 from .locks import new_lock
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
@@ -46,7 +46,7 @@ class CpuBackend:
         self.get: Callable[..., Any] = np.asarray
         self.assign: Callable[..., Any] = np.copyto
         self.data: Callable[..., Any] = host_array
-        self.pack: Callable[..., Any] = pack_on_host
+        self.stager: Callable[..., Any] = ColumnStager
         table, general = table_for(framework), partial(hand_over, target=framework)
         self.empty: Callable[..., Any] = aligned_empty if table.immutable else np.empty
         self.export: Callable[..., Array]
@@ -63,7 +63,7 @@ class CpuBackend:
                 return value.astype(_INT64, "C")
         return host_integers(value, name)
 
-    def floats(self, value: ArrayLike, bounds: Bounds) -> np.ndarray:
+    def floats(self, value: ArrayLike, bounds: Bounds, to_write: bool = False) -> np.ndarray:
         if type(value) is not _ndarray:
             try:
                 value = _readers.get(type(value), _read_new)(value)

@@ -1,46 +1,95 @@
-"""The leaves of a buffer's items as columns of a row of bytes, and packing host values into rows."""
+"""The leaves of a buffer's items as columns of rows of bytes, and casting host values to fit them."""
 
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._arrays.dtypes import is_extension, is_inexact, is_numeric
+from .._arrays.casts import changed
+from .._arrays.dtypes import is_extension, is_numeric
 from .._checks.inputs import first_of
+
+# A field of more bytes than this lies apart from the smaller ones, so that reading those stays cheap.
+_WIDE = 512
 
 
 class Field(NamedTuple):
     name: str  # As the user would spell it: item["obs"].
     shape: tuple[int, ...]
     dtype: np.dtype
-    offset: int  # Bytes from the start of a row.
+    offset: int  # Bytes from the start of a packed row, which has all the fields.
     size: int  # Bytes.
+    at: int  # Where a ring has the field of slot 0.
+    stride: int  # Bytes from one slot of a ring to the next.
+
+    def packed(self, width: int) -> Field:
+        """Return the field as it lies in packed rows."""
+        return self._replace(at=self.offset, stride=width)
 
 
-def lay_out(leaves: Sequence[tuple[str, tuple[int, ...], np.dtype]]) -> tuple[list[Field], int]:
-    """Return the fields for (name, shape, dtype) triples, in their order, and the width of a row.
+# New values as the kernels take them: `source`, `plan`, their count, and the fields and leaves that they are.
+New = tuple[Any, Any, int, Sequence[Field], Sequence[Any]]
+# The axes before each field's own. None in the first place stands for any length.
+Leading = tuple[int | None, ...]
 
-    In the row, sizes with more factors of two come first, which aligns every field without gaps.
+
+class Stager(Protocol):
+    """Puts the leaves of some fields in the form that one device's kernels take."""
+
+    def quick(self, leaves: Sequence[Any], leading: Leading) -> New | None:
+        """Stage leaves like some that were staged before, or return None."""
+
+    def stage(self, leaves: Sequence[Any], arrays: Sequence[Any], leading: Leading, count: int) -> New:
+        """Stage `leaves`, which the backend's `data` gave as `arrays` of the right shapes."""
+
+
+def lay_out(leaves: Sequence[tuple[str, tuple[int, ...], np.dtype]], slots: int) -> tuple[list[Field], int]:
+    """Return the fields for (name, shape, dtype) triples, in their order, and the width of a packed row.
+
+    A ring has a bank of `slots` rows for the small fields, then one for the wide fields. In a row, sizes
+    with more factors of two come first, which aligns every field without gaps.
     """
     sizes = [math.prod(shape) * dtype.itemsize for _, shape, dtype in leaves]
-    offsets = [0] * len(leaves)
-    end = 0
-    for number in sorted(range(len(leaves)), key=lambda number: -math.gcd(sizes[number], 16)):
-        offsets[number] = end
-        end += sizes[number]
     unit = max(8, *(math.gcd(dtype.itemsize, 16) for _, _, dtype in leaves))
-    fields = [Field(*leaf, offset, size) for leaf, offset, size in zip(leaves, offsets, sizes, strict=True)]
-    return fields, max(unit, -(-end // unit) * unit)
+    order = sorted(range(len(leaves)), key=lambda number: -math.gcd(sizes[number], 16))
+    fields, start = {}, 0
+    for wide in (False, True):
+        bank = [number for number in order if (sizes[number] > _WIDE) == wide]
+        stride, within = -(-sum(sizes[number] for number in bank) // unit) * unit, 0
+        for number in bank:
+            fields[number] = Field(
+                *leaves[number], start + within, sizes[number], start * slots + within, stride
+            )
+            within += sizes[number]
+        start += stride
+    return [fields[number] for number in range(len(leaves))], max(unit, start)
 
 
-def column(view: Callable[..., Any], rows: Any, field: Field, count: int, width: int) -> Any:
-    """Return a field in the first `count` rows as a strided array. `view` is the backend's."""
-    inner = [math.prod(field.shape[axis + 1 :]) * field.dtype.itemsize for axis in range(len(field.shape))]
-    return view((count, *field.shape), field.dtype, rows, field.offset if count else 0, (width, *inner))
+def banks(fields: Sequence[Field]) -> list[tuple[int, int, int, int]]:
+    """Return the fewest `(at, stride, offset, size)` that cover the fields and nothing else."""
+    spans: list[tuple[int, int, int, int]] = []
+    for field in sorted(
+        (field for field in fields if field.size and field.stride), key=lambda field: field.offset
+    ):
+        at, stride, offset, size = spans[-1] if spans else (0, 0, 0, 0)
+        if (field.at, field.stride, field.offset) == (at + size, stride, offset + size):
+            spans[-1] = at, stride, offset, size + field.size
+        else:
+            spans.append((field.at, field.stride, field.offset, field.size))
+    return spans
+
+
+def column(view: Callable[..., Any], rows: Any, field: Field, leading: tuple[int, ...]) -> Any:
+    """Return a field in the first slots as a strided array, with `leading` axes. `view` is the backend's."""
+    strides = [
+        math.prod(shape[axis + 1 :]) * unit
+        for shape, unit in ((leading, field.stride), (field.shape, field.dtype.itemsize))
+        for axis in range(len(shape))
+    ]
+    return view(leading + field.shape, field.dtype, rows, 0 if 0 in leading else field.at, tuple(strides))
 
 
 def as_stored(field: Field) -> Field:
@@ -50,12 +99,13 @@ def as_stored(field: Field) -> Field:
     return field._replace(shape=(*field.shape, field.dtype.itemsize), dtype=np.dtype(np.uint8))
 
 
-# The flags of a trajectory's `add` are checked and packed like a field.
-DONE = Field("done", (), np.dtype(bool), 0, 1)
+def done_field(width: int) -> tuple[Field, int]:
+    """Return a trajectory's flags as a field that no ring stores, and the width of rows that end in it."""
+    return Field("done", (), np.dtype(bool), width + 8, 1, 0, 0), width + 16
 
 
 def survival_error(label: str, value: Any, field: Field) -> ValueError:
-    if field is DONE:
+    if field.name == "done":
         return ValueError(f"{label} is {value}; done must be true or false.")
     return ValueError(
         f"{label} is {value}, which would not survive in the field's dtype, {field.dtype}. The first item "
@@ -63,80 +113,28 @@ def survival_error(label: str, value: Any, field: Field) -> ValueError:
     )
 
 
-def _changed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Return where a cast would do more to `values` than round them to a float."""
-    if values.dtype == object:  # Integers that no dtype holds exactly.
-        if not all(isinstance(value, (int, float)) and abs(value) < 1e308 for value in values.flat):
-            return np.ones(values.shape, bool)
-        if dtype.kind in "iu":
-            return (values % 1 != 0) | (values < np.iinfo(dtype).min) | (values > np.iinfo(dtype).max)
-        values = values.astype(np.float64)
-    if not (is_numeric(dtype) and is_numeric(values.dtype)):
-        if dtype.kind != values.dtype.kind:
-            return np.ones(values.shape, bool)
-        try:
-            back = values.astype(dtype).astype(values.dtype)
-        except OverflowError:  # A date beyond the field's range, which before NumPy 2.5 wraps around.
-            return np.ones(values.shape, bool)
-        return (back != values) & (values == values)  # NaT equals nothing.
-    if values.dtype.kind == "c" and dtype.kind != "c":
-        return (values.imag != 0) | _changed(values.real, dtype)
-    if is_extension(values.dtype):
-        values = values.astype(np.float32)
-    cast = values.astype(dtype)
-    if not is_inexact(dtype):
-        return cast != values
-    return (np.isinf(values) != np.isinf(cast)) | (np.isnan(values) != np.isnan(cast))
+def unwritten_error(label: str, slot: int) -> IndexError:
+    """For a ring whose environments have written different numbers of rows."""
+    return IndexError(f"{label} is {slot}, which is no written slot. Slot = row * num_envs + env.")
+
+
+def cast_on_host(field: Field, values: np.ndarray) -> np.ndarray:
+    """Return `values` in the field's dtype, or refuse one that would not survive."""
+    if values.dtype == field.dtype:
+        return values
+    lost = changed(values, field.dtype)
+    if lost.any():
+        raise survival_error(*first_of(lost, values, field.name), field)
+    with np.errstate(all="ignore"):
+        return (values.real if values.dtype.kind == "c" and field.dtype.kind != "c" else values).astype(
+            field.dtype, "C"
+        )
 
 
 def pack_on_host(fields: Sequence[Field], leaves: Sequence[np.ndarray], count: int, width: int) -> np.ndarray:
-    """Return `count` rows, flat, that hold each leaf in its field."""
+    """Return `count` packed rows, flat, that hold each leaf in its field."""
     rows = np.zeros(count * width, np.uint8)
     for field, values in zip(fields, leaves, strict=True):
-        target = column(np.ndarray, rows, field, count, width)
-        if values.dtype == field.dtype:
-            target[...] = values
-            continue
-        with np.errstate(all="ignore"):
-            changed = np.asarray(_changed(values, field.dtype))
-            if changed.any():
-                raise survival_error(*first_of(changed, values, field.name), field)
-            target[...] = values.real if values.dtype.kind == "c" and field.dtype.kind != "c" else values
+        leading = values.shape[: values.ndim - len(field.shape)]
+        column(np.ndarray, rows, field.packed(width), leading)[...] = cast_on_host(field, values)
     return rows
-
-
-class RowPacker:
-    """Packs one item whose leaves already match their fields, several times faster than `pack_on_host`."""
-
-    def __init__(self, fields: Sequence[Field], width: int) -> None:
-        self._padding = bytes(width - sum(field.size for field in fields))
-        order = sorted(range(len(fields)), key=lambda number: fields[number].offset)
-        self._steps = [(n, fields[n].dtype, fields[n].shape, *_number_packer(fields[n])) for n in order]
-
-    def pack(self, leaves: Sequence[Any]) -> np.ndarray | None:
-        """Return the row, or None if any leaf needs a closer look."""
-        parts = []
-        try:
-            for number, dtype, shape, number_types, pack_number in self._steps:
-                leaf = leaves[number]
-                cls = type(leaf)
-                if cls in number_types:
-                    parts.append(pack_number(leaf))
-                elif (cls is np.ndarray or cls is dtype.type) and leaf.dtype is dtype and leaf.shape == shape:
-                    parts.append(leaf.tobytes())
-                else:
-                    return None
-        except (struct.error, OverflowError):
-            return None
-        parts.append(self._padding)
-        return np.frombuffer(bytearray().join(parts), np.uint8)
-
-
-def _number_packer(field: Field) -> tuple[tuple[type, ...], Any]:
-    """Return the types of number that `struct` packs into this field or refuses, and its function."""
-    kind, size = field.dtype.kind, field.dtype.itemsize
-    if field.shape or is_extension(field.dtype) or kind not in "biuf" or size > 8:
-        return (), None
-    code = {"b": "?", "i": "bhiq", "u": "BHIQ", "f": " efd"}[kind][size.bit_length() - 1]
-    others = {"b": (), "f": (float, np.float64, int)}.get(kind, (int, np.int64))
-    return (*others, field.dtype.type, bool), struct.Struct("=" + code).pack

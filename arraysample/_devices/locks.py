@@ -10,8 +10,10 @@ import threading
 import weakref
 from typing import Any
 
+FORKS = [0]  # How many forks lie between this process and the one that imported the package.
+
 _registry = threading.RLock()
-_locks: set[weakref.ref[Any]] = set()
+_locks: dict[weakref.ref[Any], None] = {}  # Oldest first, the order in which a copy takes two.
 _held: list[Any] = []
 
 
@@ -22,7 +24,7 @@ def new_lock() -> Any:
     """
     lock = threading.RLock()
     with _registry:
-        _locks.add(weakref.ref(lock, _locks.discard))
+        _locks[weakref.ref(lock, _locks.pop)] = None
     return lock
 
 
@@ -42,5 +44,10 @@ def _release_all() -> None:
     _registry.release()
 
 
+def _note_fork() -> None:
+    FORKS[0] += 1
+    _release_all()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_release_all)
+    os.register_at_fork(before=_acquire_all, after_in_parent=_release_all, after_in_child=_note_fork)

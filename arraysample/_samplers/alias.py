@@ -22,7 +22,7 @@ from .._checks.inputs import (
     value_error,
     weight_bounds,
 )
-from .._devices.backend import Device, Raw, broadcast, open_backend
+from .._devices.backend import Backend, Device, broadcast, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
 from ..kernels.cpu.alias_table import build_alias
@@ -51,34 +51,31 @@ def weight_vector(weights: ArrayLike) -> np.ndarray:
     return summable(array)
 
 
-class _FixedSampler(Seeded):
-    """Weights with their alias tables. A sum tree over them is built by the first draw that needs one."""
+class AliasState:
+    """Weights with an alias table for each row. The first draw that needs a sum tree builds one."""
 
-    __slots__ = ("_size", "_table", "_tree", "_weights")
+    __slots__ = ("_tree", "offsets", "size", "stream", "table", "total", "weights")
 
-    def _set_weights(self, weights: np.ndarray, offsets: np.ndarray) -> float:
-        """Return the total, which is also kept, after the weights."""
-        size = len(weights)
-        kept = np.empty(size + 1)
+    def __init__(self, backend: Backend, weights: np.ndarray, offsets: np.ndarray, stream: Stream) -> None:
+        self.size = size = len(weights)
+        kept = np.empty(size + 1)  # The kernels find the total after the weights.
         kept[:size] = weights
         table = aligned_empty(size, np.uint64)
-        total = kept[size] = build_alias(kept[:size], offsets, table)
-        self._size = size
-        self._weights: Raw = self._backend.put(kept)
-        self._table: Raw = self._backend.put(table)
+        self.total = kept[size] = build_alias(kept[:size], offsets, table)
+        self.weights, self.table, self.offsets = backend.put(kept), backend.put(table), backend.put(offsets)
+        self.stream = stream
         self._tree: Nodes | None = None
-        return total
 
-    def _sum_tree(self) -> Nodes:
+    def tree(self, backend: Backend) -> Nodes:
         if self._tree is None:
-            self._tree = Nodes(self._backend, max(self._size, 1), FINITE_WEIGHTS, self._weights[: self._size])
+            self._tree = Nodes(backend, max(self.size, 1), FINITE_WEIGHTS, self.weights[: self.size])
         return self._tree
 
-    def _snapshot(self) -> State:
-        return {"weights": self._weights[: self._size], **self._stream.state()}
+    def snapshot(self) -> State:
+        return {"weights": self.weights[: self.size], **self.stream.state()}
 
 
-class AliasSampler(_FixedSampler):
+class AliasSampler(Seeded):
     """Draws from fixed 1-D `weights` in O(1) each, within 2**-30 of them in total variation.
 
     >>> sampler = AliasSampler([1, 0, 3], seed=0)
@@ -91,37 +88,46 @@ class AliasSampler(_FixedSampler):
 
     __slots__ = ()
     _KIND = "AliasSampler"
+    _state: AliasState
 
     def __init__(
         self, weights: ArrayLike, *, device: Device = "cpu", framework: Framework = None, seed: Seed = None
     ) -> None:
-        self._stream = Stream.from_seed(seed)
+        stream = Stream.from_seed(seed)
         self._backend = open_backend(device, framework)
-        self._set_up(weights)
+        self._state = self._built(self._backend, weights, stream)
 
-    def _set_up(self, weights: ArrayLike) -> None:
+    @staticmethod
+    def _built(backend: Backend, weights: ArrayLike, stream: Stream) -> AliasState:
         vector = weight_vector(weights)
-        if not self._set_weights(vector, np.array([0, len(vector)], np.int64)):
+        state = AliasState(backend, vector, np.array([0, len(vector)], np.int64), stream)
+        if not state.total:
             raise ValueError(f"None of the {len(vector)} weights is above 0, so nothing could be drawn.")
+        return state
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._stream = Stream.from_state(state)
-        self._set_up(stored_array(state, "weights", np.float64)[:])
+    def _snapshot(self) -> State:
+        return self._state.snapshot()
+
+    @classmethod
+    def _restore(cls, state: Mapping[str, Any], backend: Backend) -> AliasState:
+        return cls._built(backend, stored_array(state, "weights", np.float64)[:], Stream.from_state(state))
 
     def _size_text(self) -> str:
-        return f"{self._size} weights"
+        return f"{self._state.size} weights"
 
     def __len__(self) -> int:
-        return self._size
+        return self._state.size
 
     def probabilities(self, indices: ArrayLike) -> Array:
         """Return each item's weight divided by the total."""
         backend = self._backend
-        indices = backend.indices(indices, "indices", self._size)
+        indices = backend.indices(indices, "indices", self._state.size)
         with backend.lock:
             out = backend.empty(indices.shape, np.float64)
-            if backend.kernels.read(self._weights, self._size, self._size, indices.ravel(), out.ravel()):
-                raise index_error(indices, "indices", self._size)
+            if backend.kernels.read(
+                self._state.weights, self._state.size, self._state.size, indices.ravel(), out.ravel()
+            ):
+                raise index_error(indices, "indices", self._state.size)
             return backend.export(out)
 
     def sample(self, size: Size, exclude: ArrayLike = None) -> Array:
@@ -133,7 +139,7 @@ class AliasSampler(_FixedSampler):
         shape, count, width = shape_of(size)
         backend = self._backend
         if exclude is not None:
-            exclude = backend.indices(exclude, "exclude", self._size, -1)
+            exclude = backend.indices(exclude, "exclude", self._state.size, -1)
             if exclude.ndim == 0 or exclude.shape[:-1] != shape[:-1]:
                 wanted = "".join(f"{length}, " for length in shape[:-1])
                 raise ValueError(
@@ -141,13 +147,13 @@ class AliasSampler(_FixedSampler):
                 )
         with backend.lock:
             out = backend.empty(shape, np.int64)
-            key, counter = self._stream.position()
+            key, counter = self._state.stream.position()
             if count and exclude is None:
-                backend.kernels.sample_alias(self._table, key, counter, out.ravel())
+                backend.kernels.sample_alias(self._state.table, key, counter, out.ravel())
             elif count:
-                tree = self._sum_tree()
+                tree = self._state.tree(backend)
                 fault = backend.kernels.sample_excluding(
-                    self._table,
+                    self._state.table,
                     tree.values,
                     tree.meta,
                     exclude.ravel(),
@@ -158,20 +164,20 @@ class AliasSampler(_FixedSampler):
                     out.ravel(),
                 )
                 if fault == BAD_INDEX:
-                    raise index_error(exclude, "exclude", self._size, -1)
+                    raise index_error(exclude, "exclude", self._state.size, -1)
                 if fault:
                     raise self._nothing_left(backend.get(exclude))
-            self._stream.counter += count
+            self._state.stream.advance(count)
             return backend.export(out)
 
     def _nothing_left(self, exclude: np.ndarray) -> ValueError:
-        drawable = np.flatnonzero(self._backend.get(self._weights)[: self._size])
+        drawable = np.flatnonzero(self._backend.get(self._state.weights)[: self._state.size])
         empty = np.asarray(np.apply_along_axis(lambda row: np.isin(drawable, row).all(), -1, exclude))
         label, _ = first_of(empty, empty, "exclude")
         return ValueError(f"{label} lists every item of weight above 0, which leaves nothing to draw.")
 
 
-class RowSampler(_FixedSampler):
+class RowSampler(Seeded):
     """Draws within the rows of a CSR array, such as the weighted neighbours of a graph's nodes.
 
     Row r owns `weights[offsets[r]:offsets[r + 1]]`. `len(sampler)` is the number of rows.
@@ -182,8 +188,9 @@ class RowSampler(_FixedSampler):
            [ 2,  2]])
     """
 
-    __slots__ = ("_offsets",)
+    __slots__ = ()
     _KIND = "RowSampler"
+    _state: AliasState
 
     def __init__(
         self,
@@ -194,11 +201,12 @@ class RowSampler(_FixedSampler):
         framework: Framework = None,
         seed: Seed = None,
     ) -> None:
-        self._stream = Stream.from_seed(seed)
+        stream = Stream.from_seed(seed)
         self._backend = open_backend(device, framework)
-        self._set_up(offsets, weights)
+        self._state = self._built(self._backend, offsets, weights, stream)
 
-    def _set_up(self, offsets: ArrayLike, weights: ArrayLike) -> None:
+    @staticmethod
+    def _built(backend: Backend, offsets: ArrayLike, weights: ArrayLike, stream: Stream) -> AliasState:
         check_item_limit(offsets, "offsets")
         vector = weight_vector(weights)
         bounds = host_integers(offsets, "offsets").copy()
@@ -213,23 +221,24 @@ class RowSampler(_FixedSampler):
         if falls.any():
             label, value = first_of(falls, bounds, "offsets")
             raise ValueError(f"{label} is {value}, less than the one before it; offsets must not fall.")
-        self._set_weights(vector, bounds)
-        self._offsets: Raw = self._backend.put(bounds)
+        return AliasState(backend, vector, bounds, stream)
 
     def _snapshot(self) -> State:
-        return {"offsets": self._offsets, **super()._snapshot()}
+        return {"offsets": self._state.offsets, **self._state.snapshot()}
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._stream = Stream.from_state(state)
-        self._set_up(
-            stored_array(state, "offsets", np.int64)[:], stored_array(state, "weights", np.float64)[:]
+    @classmethod
+    def _restore(cls, state: Mapping[str, Any], backend: Backend) -> AliasState:
+        offsets, weights = (
+            stored_array(state, "offsets", np.int64),
+            stored_array(state, "weights", np.float64),
         )
+        return cls._built(backend, offsets[:], weights[:], Stream.from_state(state))
 
     def _size_text(self) -> str:
-        return f"{len(self)} rows, {self._size} weights"
+        return f"{len(self)} rows, {self._state.size} weights"
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._state.offsets) - 1
 
     def sample(self, rows: ArrayLike, size: Size, replace: bool = True) -> Array:
         """Return `[len(rows), size]` positions in `weights`, drawn within each of `rows`.
@@ -241,23 +250,23 @@ class RowSampler(_FixedSampler):
         rows = backend.indices(rows, "rows", len(self))
         with backend.lock:
             out = backend.empty(rows.shape + shape, np.int64)
-            key, counter = self._stream.position()
+            key, counter = self._state.stream.position()
             flat = rows.ravel()
             if out.size == 0:
                 fault = 0
             elif replace:
                 fault = backend.kernels.sample_rows(
-                    self._table, self._offsets, flat, key, counter, count, out.ravel()
+                    self._state.table, self._state.offsets, flat, key, counter, count, out.ravel()
                 )
             else:
                 if count != width:
                     flat = broadcast(backend, flat[:, None], (len(flat), count // width)).ravel()
-                tree = self._sum_tree()
+                tree = self._state.tree(backend)
                 fault = backend.kernels.sample_ranges(
                     tree.values,
                     tree.meta,
                     tree.capacity,
-                    self._offsets,
+                    self._state.offsets,
                     flat,
                     False,
                     False,
@@ -268,5 +277,5 @@ class RowSampler(_FixedSampler):
                 )
             if fault:
                 raise index_error(rows, "rows", len(self))
-            self._stream.counter += out.size
+            self._state.stream.advance(out.size)
             return backend.export(out)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from .._checks.inputs import (
     value_error,
     weight_bounds,
 )
-from .._devices.backend import Device, Raw, broadcast, open_backend, values_for
+from .._devices.backend import Backend, Device, Raw, broadcast, open_backend, values_for
 from .._state.stateful import Seeded, State, Stateful, stored_array
 from .._state.stream import Seed, Stream
 from ..kernels.shared.layout import BAD_INDEX, MAX, MIN, NO_MASS, NONZERO, SUM
@@ -28,50 +28,67 @@ from .nodes import Nodes
 _PREFIX_SUMS = Bounds("prefix_sums", 0.0, math.inf)  # The kernel knows the total.
 
 
+class TreeState(NamedTuple):
+    nodes: Nodes
+    bounds: Bounds
+    stream: Stream  # None in a min or max tree.
+
+
 class Tree(Stateful):
     """Leaves that can be set, read and combined over ranges."""
 
-    __slots__ = ()  # A subclass adds `_bounds` and `_nodes`: only one base of SumTree may have slots.
+    __slots__ = ()
 
     _OP: ClassVar[int]
-    _bounds: Bounds
-    _nodes: Nodes
+    _state: TreeState
 
-    def _set_up(self, capacity: int, leaves: ArrayLike = None, name: str = "values") -> None:
-        bounds = weight_bounds(name, capacity) if self._OP == SUM else Bounds(name, -math.inf, math.inf)
-        leaves = None if leaves is None else self._backend.floats(leaves, bounds)
-        self._nodes = Nodes(self._backend, capacity, bounds, leaves, self._OP)  # type: ignore[misc]
-        self._bounds = bounds._replace(name="values")  # type: ignore[misc]
+    @classmethod
+    def _built(
+        cls,
+        backend: Backend,
+        capacity: int,
+        stream: Any = None,
+        leaves: ArrayLike = None,
+        name: str = "values",
+    ) -> TreeState:
+        bounds = weight_bounds(name, capacity) if cls._OP == SUM else Bounds(name, -math.inf, math.inf)
+        leaves = None if leaves is None else backend.floats(leaves, bounds)
+        return TreeState(
+            Nodes(backend, capacity, bounds, leaves, cls._OP), bounds._replace(name="values"), stream
+        )
 
     def _snapshot(self) -> State:
-        return {"leaves": self._nodes.values[: self._nodes.capacity]}
+        nodes, _, stream = self._state
+        return {"leaves": nodes.values[: nodes.capacity], **(stream.state() if stream else {})}
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
+    @classmethod
+    def _restore(cls, state: Mapping[str, Any], backend: Backend) -> TreeState:
+        stream = Stream.from_state(state) if cls._OP == SUM else None
         leaves = stored_array(state, "leaves", np.float64)
-        self._set_up(item_count(leaves.shape[0]), leaves[:], "leaves")
+        return cls._built(backend, item_count(leaves.shape[0]), stream, leaves[:], "leaves")
 
     def _size_text(self) -> str:
         return f"capacity={self.capacity}"
 
     def _root(self) -> float:
         with self._backend.lock:
-            return self._backend.item(self._nodes.values, self._nodes.root)
+            return self._backend.item(self._state.nodes.values, self._state.nodes.root)
 
     @property
     def capacity(self) -> int:
         """The number of leaves, which is also `len(tree)`."""
-        return self._nodes.capacity
+        return self._state.nodes.capacity
 
     def __len__(self) -> int:
-        return self._nodes.capacity
+        return self._state.nodes.capacity
 
     def __setitem__(self, indices: ArrayLike, values: ArrayLike) -> None:
         """Set leaves to one value, or to an array of the indices' shape. Among duplicates the last wins."""
-        backend, bounds, capacity = self._backend, self._bounds, self._nodes.capacity
+        backend, bounds, capacity = self._backend, self._state.bounds, self._state.nodes.capacity
         if type(indices) is slice:
             indices = np.arange(*indices.indices(capacity))
         indices = backend.indices(indices, "indices", capacity)
-        values = backend.floats(values, bounds)
+        values = backend.floats(values, bounds, True)
         if values.ndim == 1 == indices.ndim and len(values) == len(indices):
             flat_indices, flat_values = indices, values
         else:
@@ -80,7 +97,7 @@ class Tree(Stateful):
                 values_for(backend, values, indices.shape, "values").ravel(),
             )
         with backend.lock:
-            nodes = self._nodes
+            nodes = self._state.nodes
             fault = backend.kernels.write(
                 nodes.values, nodes.meta, flat_indices, flat_values, bounds.low, bounds.high
             )
@@ -93,14 +110,14 @@ class Tree(Stateful):
 
     def __getitem__(self, indices: ArrayLike) -> Array:
         """Return the leaves at `indices`: integers of any shape, or a slice."""
-        backend, capacity = self._backend, self._nodes.capacity
+        backend, capacity = self._backend, self._state.nodes.capacity
         if type(indices) is slice:
             indices = np.arange(*indices.indices(capacity))
         indices = backend.indices(indices, "indices", capacity)
         with backend.lock:
             out = backend.empty(indices.shape, np.float64)
             if backend.kernels.read(
-                self._nodes.values, self._nodes.capacity, -1, indices.ravel(), out.ravel()
+                self._state.nodes.values, self._state.nodes.capacity, -1, indices.ravel(), out.ravel()
             ):
                 raise index_error(indices, "indices", capacity)
             return backend.export(out)
@@ -113,7 +130,7 @@ class Tree(Stateful):
         >>> SumTree.from_weights([1, 2, 4]).reduce([0, 1, 2], 2)
         array([3., 2., 0.])
         """
-        backend, limit = self._backend, self._nodes.capacity + 1
+        backend, limit = self._backend, self._state.nodes.capacity + 1
         starts, stops = backend.indices(start, "start", limit), backend.indices(stop, "stop", limit)
         try:
             shape = np.broadcast_shapes(starts.shape, stops.shape)
@@ -124,19 +141,19 @@ class Tree(Stateful):
         ]
         with backend.lock:
             out = backend.empty(shape, np.float64)
-            if backend.kernels.reduce(self._nodes.values, self._nodes.meta, *ends, out.ravel()):
+            if backend.kernels.reduce(self._state.nodes.values, self._state.nodes.meta, *ends, out.ravel()):
                 check_indices(backend.get(starts), "start", limit)
                 raise index_error(stops, "stop", limit)
             return backend.export(out)
 
 
 class _ExtremeTree(Tree):
-    __slots__ = ("_bounds", "_nodes")
+    __slots__ = ()
 
     def __init__(self, capacity: int, *, device: Device = "cpu", framework: Framework = None) -> None:
         capacity = item_count(capacity)
         self._backend = open_backend(device, framework)
-        self._set_up(capacity)
+        self._state = self._built(self._backend, capacity)
 
 
 class MinTree(_ExtremeTree):
@@ -186,16 +203,16 @@ class SumTree(Tree, Seeded):
     (2.5, array([3, 3, 3]))
     """
 
-    __slots__ = ("_bounds", "_nodes")
+    __slots__ = ()
     _KIND, _OP = "SumTree", SUM
 
     def __init__(
         self, capacity: int, *, device: Device = "cpu", framework: Framework = None, seed: Seed = None
     ) -> None:
         capacity = item_count(capacity)
-        self._stream = Stream.from_seed(seed)
+        stream = Stream.from_seed(seed)
         self._backend = open_backend(device, framework)
-        self._set_up(capacity)
+        self._state = self._built(self._backend, capacity, stream)
 
     @classmethod
     def from_weights(
@@ -204,20 +221,13 @@ class SumTree(Tree, Seeded):
         """Return a tree that holds a copy of the 1-D `weights`."""
         check_item_limit(weights, "weights")
         tree = object.__new__(cls)
-        tree._stream = Stream.from_seed(seed)
+        stream = Stream.from_seed(seed)
         tree._backend = open_backend(device, framework)
         leaves: Raw = tree._backend.floats(weights, weight_bounds("weights", 1))
         if leaves.ndim != 1 or leaves.size == 0:
             raise ValueError(f"weights has shape {leaves.shape}; pass a 1-D array of at least one weight.")
-        tree._set_up(leaves.size, leaves, "weights")
+        tree._state = cls._built(tree._backend, leaves.size, stream, leaves, "weights")
         return tree
-
-    def _snapshot(self) -> State:
-        return {**super()._snapshot(), **self._stream.state()}
-
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        self._stream = Stream.from_state(state)
-        super()._restore(state)
 
     @property
     def total(self) -> float:
@@ -228,7 +238,7 @@ class SumTree(Tree, Seeded):
     def count_nonzero(self) -> int:
         """The number of weights above 0."""
         with self._backend.lock:
-            return self._backend.item(self._nodes.meta, NONZERO)
+            return self._backend.item(self._state.nodes.meta, NONZERO)
 
     def search(self, prefix_sums: ArrayLike) -> Array:
         """Return the item that each prefix sum, from 0 to `total`, falls in. It never has weight 0.
@@ -239,7 +249,7 @@ class SumTree(Tree, Seeded):
         backend = self._backend
         targets = backend.floats(prefix_sums, _PREFIX_SUMS)
         with backend.lock:
-            nodes = self._nodes
+            nodes = self._state.nodes
             out = backend.empty(targets.shape, np.int64)
             if out.ndim == 1:
                 fault = backend.kernels.search(nodes.values, nodes.meta, targets, out)
@@ -265,7 +275,7 @@ class SumTree(Tree, Seeded):
             raise ValueError("stratified=True draws with replacement; drop it or replace=False.")
         backend = self._backend
         with backend.lock:
-            nodes = self._nodes
+            nodes = self._state.nodes
             if count and not replace and width > self.count_nonzero:
                 raise ValueError(
                     f"size asks for {width} distinct items, but only {self.count_nonzero} have a weight "
@@ -274,9 +284,9 @@ class SumTree(Tree, Seeded):
             out = backend.empty(shape, np.int64)
             if count:
                 draw = backend.kernels.sample if replace else backend.kernels.sample_distinct
-                key, counter = self._stream.position()
+                key, counter = self._state.stream.position()
                 row = width if stratified or not replace else 0
                 if draw(nodes.values, nodes.meta, key, counter, row, out.ravel()):
                     raise no_mass_error()
-                self._stream.counter += count
+                self._state.stream.advance(count)
             return backend.export(out)

@@ -13,16 +13,16 @@ import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from .._arrays.frameworks import NAMES, Framework, framework_name, framework_of
-from .._devices.backend import Device, open_backend
-from .stateful import Stateful, chunks
+from .._arrays.frameworks import NAMES, Framework, framework_of
+from .._devices.staged import placement
+from .stateful import State, Stateful, chunks
 
 PathLike = str | os.PathLike[str]
 
@@ -94,11 +94,7 @@ def write_file(obj: Stateful, path: PathLike) -> None:
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, backend.lock:
         state = obj._labelled_snapshot()
         arrays = {key: state.pop(key) for key, value in list(state.items()) if framework_of(value)}
-        header = {
-            "library": "arraysample",
-            "device": backend.device,
-            "framework": framework_name(backend.framework),
-        }
+        header = {"library": "arraysample", **placement(backend)}
         _write_array(
             archive, _HEADER, np.frombuffer(json.dumps(header | state).encode(), np.uint8), np.asarray
         )
@@ -106,8 +102,9 @@ def write_file(obj: Stateful, path: PathLike) -> None:
             _write_array(archive, key, array, backend.get)
 
 
-def read_file(path: PathLike, classes: Iterable[type[Stateful]], device: Device, framework: Framework) -> Any:
-    """Return the object in a file, which must be of one of `classes`."""
+@contextmanager
+def reading(path: PathLike, classes: Iterable[type[Stateful]]) -> Iterator[tuple[Any, State]]:
+    """Yield which of `classes` a file holds, and its state and placement. Its arrays are read when sliced."""
     foreign = f"{path} is a foreign file: arraysample.save did not write it."
     with open(path, "rb") as file:
         if not b"PK".startswith(file.read(2)):
@@ -131,7 +128,34 @@ def read_file(path: PathLike, classes: Iterable[type[Stateful]], device: Device,
             )
         with _damage_as_value_error(path, Exception):
             arrays = {name.removesuffix(".npy"): _StoredArray(archive, name) for name in archive.namelist()}
-        framework = saved_framework(header["framework"], path) if framework is None else framework
-        backend = open_backend(header["device"] if device is None else device, framework)
         with _damage_as_value_error(path):
-            return cls._from_state(header | arrays, backend)
+            yield cls, header | arrays
+
+
+def _checksum(index: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
+
+
+def write_index(path: Path, index: Mapping[str, Any]) -> None:
+    """Write the JSON file that describes a folder. `index` has its "format"."""
+    index = {"library": "arraysample", **index}
+    with replacing(path) as file:
+        file.write(json.dumps({**index, "checksum": _checksum(index)}, indent=1).encode() + b"\n")
+
+
+def read_index(path: Path, newest: int) -> State:
+    """Return what `write_index` wrote, unless it is of a format after `newest`."""
+    try:
+        index = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path.parent} is damaged: {path.name} is not JSON.") from error
+    if not isinstance(index, dict) or index.get("library") != "arraysample":
+        raise ValueError(f"{path.parent} is a foreign folder: arraysample did not write its {path.name}.")
+    version = index.get("format")
+    if isinstance(version, int) and version > newest:
+        raise ValueError(
+            f"{path.parent} has format {version}, which is newer than {newest}. Upgrade arraysample."
+        )
+    if index.pop("checksum", None) != _checksum(index):
+        raise ValueError(f"{path.parent} is damaged: {path.name} does not match its checksum.")
+    return index

@@ -5,11 +5,9 @@ Each save fills a new subfolder and then replaces the index, so the index always
 
 from __future__ import annotations
 
-import json
 import re
 import secrets
 import shutil
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +16,7 @@ from typing import Any
 from .._arrays.frameworks import Framework
 from .._checks.arguments import item_count, whole_number
 from .._devices.backend import Backend, Device, open_backend
-from .container import PathLike, replacing, saved_framework
+from .container import PathLike, read_index, saved_framework, write_index
 from .stream import Stream
 
 FORMAT = 1
@@ -27,10 +25,6 @@ KIND = "ShardedReplayBuffer"
 
 _INDEX = "shards.json"
 _SUBFOLDER = re.compile("shards-[0-9a-f]{16}")
-
-
-def _checksum(index: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(index, sort_keys=True).encode())
 
 
 def _shard_files(folder: Path, index: Mapping[str, Any]) -> list[Path]:
@@ -45,7 +39,7 @@ def saving(path: PathLike, state: Mapping[str, Any]) -> Iterator[list[Path]]:
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     earlier = [entry for entry in folder.iterdir() if _SUBFOLDER.fullmatch(entry.name)]
-    index = {"library": "arraysample", "class": KIND, "format": FORMAT, "save": secrets.randbits(52), **state}
+    index = {"class": KIND, "format": FORMAT, "save": secrets.randbits(52), **state}
     files = _shard_files(folder, index)
     files[0].parent.mkdir()
     try:
@@ -56,28 +50,9 @@ def saving(path: PathLike, state: Mapping[str, Any]) -> Iterator[list[Path]]:
             with suppress(OSError):
                 folder.rmdir()
         raise
-    with replacing(folder / _INDEX) as file:
-        file.write(json.dumps({**index, "checksum": _checksum(index)}, indent=1).encode() + b"\n")
+    write_index(folder / _INDEX, index)
     for entry in earlier:
         shutil.rmtree(entry, ignore_errors=True)
-
-
-def _read_index(folder: Path) -> dict[str, Any]:
-    foreign = ValueError(f"{folder} is a foreign folder: it has no {_INDEX} that arraysample.save wrote.")
-    if not (folder / _INDEX).is_file():
-        raise foreign
-    try:
-        index = json.loads((folder / _INDEX).read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{folder} is damaged: {_INDEX} is not JSON.") from error
-    if not isinstance(index, dict) or index.get("library") != "arraysample":
-        raise foreign
-    version = index.get("format")
-    if isinstance(version, int) and version > FORMAT:
-        raise ValueError(f"{folder} has format {version}, which is newer than {FORMAT}. Upgrade arraysample.")
-    if index.pop("checksum", None) != _checksum(index):
-        raise ValueError(f"{folder} is damaged: {_INDEX} does not match its checksum.")
-    return index
 
 
 def read_folder(
@@ -85,7 +60,9 @@ def read_folder(
 ) -> tuple[list[Path], int, int, Stream, Backend]:
     """Return the shards' files, and the handle's capacity, turn, stream and backend."""
     folder = Path(path).resolve()
-    index = _read_index(folder)
+    if not (folder / _INDEX).is_file():
+        raise ValueError(f"{folder} is a foreign folder: it has no {_INDEX} that arraysample.save wrote.")
+    index = read_index(folder / _INDEX, FORMAT)
     try:
         turn = whole_number(index["turn"], "turn", most=index["capacity"] - 1)
         stream = Stream.from_state(index)

@@ -1,23 +1,24 @@
-"""What every tree, sampler and buffer shares: a backend, a state, and moving between devices."""
+"""What every tree, sampler and buffer shares: a backend, one state object, and moving between devices."""
 
 from __future__ import annotations
 
 import copy
 import importlib
 import math
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from .._arrays.frameworks import NAMES, Framework, framework_name, framework_of
+from .._arrays.frameworks import NAMES, framework_name, framework_of
 from .._arrays.host import to_numpy
 from .._arrays.interop import hand_over
-from .._devices.backend import Backend, Device, open_backend
+from .._devices.backend import Backend, Device
+from .._devices.staged import open_storage, placement
 from .._nesting.structure import loaded_type, type_name
 from .stream import Seed, Stream
 
-FORMAT = 1
 _CHUNK_BYTES = 1 << 22
 
 State = dict[str, Any]
@@ -38,26 +39,46 @@ def chunks(array: Any) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, array.shape[0], step))
 
 
-class Stateful:
-    """A subclass keeps its data in slots, and says how to read it out and how to set it up again."""
+def reopen(place: Mapping[str, Any]) -> Backend:
+    """Open a pickled `placement`."""
+    name = place["framework"]
+    framework = name if name is None or name in NAMES else importlib.import_module(name)
+    return open_storage(place["device"], framework, place.get("storage_device"))
 
-    __slots__ = ("__weakref__", "_backend")
+
+class Stateful:
+    """All that a subclass holds is the one object `_state`, so that one assignment replaces it whole.
+
+    A method reads `_state` once, under the backend's lock, for the arrays that it gives a kernel.
+    """
+
+    __slots__ = ("__weakref__", "_backend", "_state")
+    __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
     _KIND: ClassVar[str]  # The name in a state. A user's subclass inherits it.
-    _FORMAT: ClassVar[int] = FORMAT
+    _FORMAT: ClassVar[int] = 1  # The version of this class's states. `_restore` reads every earlier one.
     _backend: Backend
+    _state: Any
 
     def _snapshot(self) -> State:
         """Return JSON values, and views of arrays on the device. The caller holds the lock."""
         raise NotImplementedError
 
-    def _restore(self, state: Mapping[str, Any]) -> None:
-        """Fill a new object that has only its backend."""
+    @classmethod
+    def _restore(cls, state: Mapping[str, Any], backend: Backend) -> Any:
+        """Return a `_state` that holds a copy of a snapshot."""
         raise NotImplementedError
+
+    def _size_text(self) -> str:
+        raise NotImplementedError
+
+    def _item_types(self) -> list[type]:
+        """Return the user's classes that a state only names, but that a copy should keep."""
+        return []
 
     def _labelled_snapshot(self) -> State:
         self._backend.check()
-        return {"format": FORMAT, "class": self._KIND, **self._snapshot()}
+        return {"format": self._FORMAT, "class": self._KIND, **self._snapshot()}
 
     def _host_state(self) -> State:
         backend = self._backend
@@ -67,38 +88,27 @@ class Stateful:
                 for key, value in self._labelled_snapshot().items()
             }
 
-    def _item_types(self) -> list[type]:
-        """Return the user's classes that a state only names, but that a copy should keep."""
-        return []
-
     @classmethod
-    def _from_state(cls: type[Self], state: Mapping[str, Any], backend: Backend) -> Self:
+    def _from_state(cls: type[Self], state: Mapping[str, Any], backend: Backend, **options: Any) -> Self:
         if not isinstance(state, Mapping):
             raise TypeError(f"state is a {type(state).__name__}; pass what state_dict() returned.")
         if state.get("class") != cls._KIND:
             owner = f"a {state['class']}" if "class" in state else "something else"
             raise ValueError(f"This is the state of {owner}, not of a {cls._KIND}.")
         version = state.get("format")
-        if isinstance(version, int) and version > FORMAT:
+        if isinstance(version, int) and version > cls._FORMAT:
             raise ValueError(
-                f"This state has format {version}, which is newer than {FORMAT}. Upgrade arraysample."
+                f"This state has format {version}, which is newer than {cls._FORMAT}. Upgrade arraysample."
             )
         restored = object.__new__(cls)
-        restored._backend = backend
         try:
-            if version != FORMAT:
+            if version not in range(1, cls._FORMAT + 1):
                 raise ValueError(f"its format is {version!r}")
-            restored._restore(state)
+            restored._backend, restored._state = backend, cls._restore(state, backend, **options)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"This {cls._KIND} state is damaged: {reason}") from error
         return restored
-
-    def _become(self, other: Stateful) -> None:
-        for cls in type(self).__mro__:
-            for name in vars(cls).get("__slots__", ()) if cls.__module__.startswith("arraysample") else ():
-                if name != "__weakref__":
-                    setattr(self, name, getattr(other, name))
 
     def state_dict(self) -> State:
         """Return a copy of everything but device and framework, as JSON values and NumPy arrays.
@@ -111,19 +121,28 @@ class Stateful:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace everything but device and framework with a state of the same class, from any device.
+        """Replace everything but device and framework with a state.
 
         Draws made after the state was taken are void: do not pass them to `update`.
+
+        Args:
+            state: What `state_dict` returned, for the same class and on any device.
         """
         self.check()  # An earlier call's fault is not this state's.
         restored = self._from_state(state, self._backend)
         with self._backend.lock:
-            self._become(restored)
+            self._state = restored._state
 
     def to(self: Self, device: Device) -> Self:
-        """Return a copy on `device` that continues the same random stream."""
-        backend = open_backend(device, self._backend.framework)
-        moved = self._from_state({**self._host_state(), "types": self._item_types()}, backend)
+        """Return a copy in memory that continues the same random stream.
+
+        Args:
+            device: Where the copy lives: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        """
+        old = self._backend
+        backend = open_storage(device, old.framework, placement(old).get("storage_device"))
+        with old.lock:
+            moved = self._from_state({**self._labelled_snapshot(), "types": self._item_types()}, backend)
         getattr(moved, "__dict__", {}).update(getattr(self, "__dict__", {}))
         return moved
 
@@ -138,22 +157,18 @@ class Stateful:
         return copied
 
     def __getstate__(self) -> State:
+        state = self._host_state()
         importable = [cls for cls in self._item_types() if loaded_type(type_name(cls)) is cls]
         return {
-            "device": self._backend.device,
-            "framework": framework_name(self._backend.framework),
-            "state": {**self._host_state(), "types": importable},
+            **placement(self._backend),
+            "state": {**state, "types": importable},
             "attributes": getattr(self, "__dict__", {}),
         }
 
     def __setstate__(self, pickled: State) -> None:
-        name: Framework = pickled["framework"]
-        framework = name if name is None or name in NAMES else importlib.import_module(name)
-        self._become(self._from_state(pickled["state"], open_backend(pickled["device"], framework)))
+        self._backend = reopen(pickled)
+        self._state = self._from_state(pickled["state"], self._backend)._state
         getattr(self, "__dict__", {}).update(pickled["attributes"])
-
-    def _size_text(self) -> str:
-        raise NotImplementedError
 
     def __repr__(self) -> str:
         backend = self._backend
@@ -164,14 +179,16 @@ class Stateful:
 
 
 class Seeded(Stateful):
-    """Adds a random stream."""
+    """For a `_state` that has a `stream`."""
 
-    __slots__ = ("_stream",)
-
-    _stream: Stream
+    __slots__ = ()
 
     def reseed(self, seed: Seed) -> None:
-        """Restart the random stream, as if the object had been built with this `seed`."""
+        """Restart the random stream, as if the object had been built with this seed.
+
+        Args:
+            seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
+        """
         stream = Stream.from_seed(seed)
         with self._backend.lock:
-            self._stream = stream
+            self._state.stream.restart(stream)

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._checks.arguments import whole_number
+from .._checks.arguments import Integer, whole_number
+from .._devices.locks import FORKS
 from ..kernels.cpu.pool import loader_worker
+from ..kernels.shared.layout import COUNTER
 
-Seed = int | np.random.SeedSequence | None
+Seed = Integer | np.random.SeedSequence | None
 
-_forks = 0  # How many forks lie between this process and the one that imported the package.
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_count_fork)
+MOST_DRAWS = 2**62
 
 
 def seed_sequence(seed: Seed) -> np.random.SeedSequence:
@@ -37,35 +29,52 @@ def _key_of(sequence: np.random.SeedSequence) -> int:
 
 
 class Stream:
-    """Used under its owner's lock: read `position()`, draw, and on success add to `counter`."""
+    """`words` is the kernels' `stream`, which they move. It is used under its owner's lock.
 
-    __slots__ = ("_key", "_settled_at", "counter")
+    A `shared` stream's words are in memory that other processes see, so no worker needs a key of its own.
+    """
 
-    def __init__(self, key: int, counter: int = 0) -> None:
-        self._key = key
-        self.counter = counter
+    __slots__ = ("_settled_at", "_shared", "words")
+
+    def __init__(self, words: np.ndarray, shared: bool = False) -> None:
+        self.words, self._shared = words, shared
         # Outside a worker nothing is settled: a spawned worker unpickles before it knows that it is one.
-        self._settled_at = _forks if loader_worker() else -1
+        self._settled_at = FORKS[0] if loader_worker() else -1
 
     @classmethod
     def from_seed(cls, seed: Seed) -> Stream:
-        return cls(_key_of(seed_sequence(seed)))
+        return cls(np.array([_key_of(seed_sequence(seed)), 0], np.int64))
 
-    def position(self) -> tuple[int, int]:
-        """Return the key and counter of the next draw, after re-keying if a worker inherited them."""
-        if self._settled_at != _forks:
-            self._settled_at = _forks
-            worker = loader_worker()
-            if worker:
-                words = np.array([self._key % 2**64, self.counter, worker.seed % 2**64], np.uint64)
-                self._key, self.counter = _key_of(np.random.SeedSequence(words.view(np.uint32))), 0
-        return self._key, self.counter
+    def restart(self, other: Stream) -> None:
+        """Take another's place in the same memory, which compiled code and other processes may hold."""
+        self._settled_at = other._settled_at
+        self.words[:] = other.words
+
+    def for_draw(self) -> np.ndarray:
+        """Return `words` for a kernel that draws."""
+        return self.words if self._settled_at == FORKS[0] else self._settle()
+
+    def _settle(self) -> np.ndarray:
+        """Return `words`, after re-keying them if a DataLoader worker has inherited them."""
+        worker = self._settled_at != FORKS[0] and not self._shared and loader_worker()
+        if worker:
+            entropy = np.append(self.words.view(np.uint64), np.uint64(worker.seed % 2**64))
+            self.words[:] = _key_of(np.random.SeedSequence(entropy.view(np.uint32))), 0
+        self._settled_at = FORKS[0]
+        return self.words
+
+    def position(self) -> list[int]:
+        """Return the key and counter of the next draw."""
+        return self.for_draw().tolist()
+
+    def advance(self, count: int) -> None:
+        self.words[COUNTER] += count
 
     def state(self) -> dict[str, Any]:
-        key, counter = self.position()
+        key, counter = self._settle().tolist()
         return {"key": f"{key % 2**64:016x}", "counter": counter}  # As text, any JSON reader keeps 64 bits.
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Stream:
         key = int.from_bytes(bytes.fromhex(state["key"])[:8], "big", signed=True)
-        return cls(key, whole_number(state["counter"], "counter", most=2**62))
+        return cls(np.array([key, whole_number(state["counter"], "counter", most=MOST_DRAWS)], np.int64))

@@ -86,7 +86,7 @@ class WalkerAlias:
         backend = self._sampler._backend
         with backend.lock:
             if self._tables is None:
-                table = backend.get(self._sampler._table)
+                table = backend.get(self._sampler._state.table)
                 threshold = ((table >> np.uint64(32)) / 2**32).astype(np.float32)
                 values = np.column_stack(
                     [np.arange(len(table), dtype=np.int32), table.astype(np.int32)]

@@ -1,20 +1,24 @@
 """The CPU kernels. They take contiguous arrays, write into their outputs and return a fault code."""
 
 from .alias import sample_alias, sample_excluding, sample_ranges, sample_rows
-from .priority import add_slots, draw_slots, remove_slots, update_slots
-from .ring import append_items, append_steps, check_filled, find_windows, gather
+from .gather import check_written, find_windows, gather
+from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
+from .ring import append_items, append_steps, end_episodes, write_items
 from .tree import fill, read, reduce, sample, sample_distinct, search, write
 
 __all__ = [
     "add_slots",
     "append_items",
     "append_steps",
-    "check_filled",
+    "check_written",
     "draw_slots",
+    "draw_uniform",
+    "end_episodes",
     "fill",
     "find_windows",
     "gather",
     "read",
+    "read_slots",
     "reduce",
     "remove_slots",
     "sample",
@@ -26,4 +30,5 @@ __all__ = [
     "search",
     "update_slots",
     "write",
+    "write_items",
 ]

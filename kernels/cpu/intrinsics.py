@@ -51,6 +51,22 @@ def pointer_at(_typing: Any, _address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def address_of(_typing: Any, start: Any) -> Any:
+    return types.int64(start), lambda _context, builder, _signature, a: builder.ptrtoint(a[0], _I64)
+
+
+@intrinsic
+def in_order(_typing: Any) -> Any:
+    """Keep the compiler from moving a store across this point."""
+
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        builder.fence("seq_cst", "singlethread")
+        return context.get_dummy_value()
+
+    return types.void(), generate
+
+
+@intrinsic
 def shifted(_typing: Any, start: Any, _count: Any) -> Any:
     """The pointer `count` elements after `start`."""
 

@@ -1,32 +1,138 @@
-"""Kernels for a ring of rows: `rows` is uint8 `[capacity, row bytes]`, and new rows come as flat bytes."""
+"""Kernels that write a ring. `rows` is its flat bytes, and `journal` its undo log.
+
+New values come as `source` and `plan`. A column of `plan` has the words named below. If `source` is empty,
+its START is an address, and otherwise an offset in `source`.
+"""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 
 from ..shared import shared
-from ..shared.layout import BAD_INDEX, BAD_VALUE, CAPACITY, CURSOR, FILLED, OK, SERIAL
-from ..shared.priority import next_serial
-from ..shared.trajectory import AHEAD as ROWS_AHEAD
-from ..shared.trajectory import BACK as ROWS_BACK
-from ..shared.trajectory import ENVS, most_changes, record_step, steps_of, window_slot
-from ..shared.tree import Pointer
-from .intrinsics import begin_work, copy_bytes, end_work, pointer, prefetch, scratch, shifted
-from .jit import kernel
-from .priority import enter_all, new_item_mass, set_slot
-from .walk import CHUNK, any_bad_index, any_bad_value, refresh_all
+from ..shared.layout import BAD_CAST, BAD_INDEX, BAD_VALUE, CAPACITY, DEPTH, FAN_BITS, OK, SERIAL
+from ..shared.priority import accepts_update, serial_after
+from ..shared.ring import advanced, next_row, unwritten
+from ..shared.trajectory import (
+    AHEAD,
+    RULE_WORDS,
+    SLOT_BITS,
+    SLOT_MASK,
+    end_episode,
+    moved,
+    next_slot,
+    record_step,
+)
+from ..shared.tree import Pointer, bad_index
+from .gather import BYTES_A_DRAW
+from .intrinsics import address_of, begin_work, copy_bytes, end_work, pointer, pointer_at, scratch, shifted
+from .jit import kernel, routine
+from .journal import MARKS, NODES, ROWS, STAMPS, WRITTEN, commit, keep
+from .priority import any_bad_priority, new_masses, set_slot
+from .walk import CHUNK, refresh_all
 
 Array = np.ndarray
 
-_BYTES_A_DRAW = 128  # Copying this much takes about as long as a draw.
-_BLOCK = 32  # Rows prefetched while the ones before them are copied.
-_LINE = 64
+AT, STRIDE, SIZE = 0, 1, 2  # Where slot 0 has the column in `rows`, the distance between slots, its bytes.
+START, STEP = 3, 4  # Where the first new item has it, and the distance between new items.
+NARROW = 5  # 1 if it comes as float64 and is stored as float32.
+COLUMN_WORDS = 6
+
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # Half a step past the largest.
 
 
 @shared
-def _advance(meta: Pointer, count: int) -> None:
-    meta[CURSOR] = (meta[CURSOR] + count) % meta[CAPACITY]
-    meta[FILLED] = min(meta[FILLED] + count, meta[CAPACITY])
+def _columns(source: bytes, plan: Array) -> tuple[int, Pointer, int]:
+    return address_of(pointer(source)) if len(source) else 0, pointer(plan), len(plan)
+
+
+@shared
+def _work(new: tuple, count: int) -> int:
+    _, plan, columns = new
+    size = BYTES_A_DRAW
+    for number in range(columns):
+        size += plan[number * COLUMN_WORDS + SIZE]
+    return count * size // BYTES_A_DRAW
+
+
+@routine
+def _overflows(new: tuple, count: int) -> bool:
+    base, plan, columns = new
+    bad = False
+    for number in range(columns):
+        column = shifted(plan, number * COLUMN_WORDS)
+        for j in range(count if column[NARROW] else 0):
+            values = pointer_at(base + column[START] + j * column[STEP], np.float64)
+            for k in range(column[SIZE] >> 2):
+                bad |= (abs(values[k]) >= _FLOAT32_OVERFLOW) & (abs(values[k]) < math.inf)
+    return bad
+
+
+@routine
+def _put(rows: Pointer, journal: Pointer, slot: int, new: tuple, j: int) -> None:
+    """Copy new item j into a slot."""
+    base, plan, columns = new
+    for number in range(columns):
+        column = shifted(plan, number * COLUMN_WORDS)
+        at, size = column[AT] + slot * column[STRIDE], column[SIZE]
+        start = base + column[START] + j * column[STEP]
+        keep(journal, ROWS, rows, at, size)
+        if column[NARROW]:
+            narrow, wide = pointer_at(address_of(rows) + at, np.float32), pointer_at(start, np.float64)
+            for k in range(size >> 2):
+                narrow[k] = wide[k]
+        elif size == 4:
+            copy_bytes(shifted(rows, at), pointer_at(start, np.uint8), 4)
+        elif size == 1:
+            rows[at] = pointer_at(start, np.uint8)[0]
+        else:
+            copy_bytes(shifted(rows, at), pointer_at(start, np.uint8), size)
+
+
+@routine
+def _change(policy: tuple, journal: Pointer, touched: Pointer, slot: int, mass: float, stamp: int) -> None:
+    """Set a slot, and list it in `touched` unless a sibling was listed just before.
+
+    `touched[0]` counts the slots after it, whose ancestors the caller has to recompute in the end.
+    """
+    nodes, meta, stamps = policy
+    keep(journal, STAMPS, stamps, 4 * slot, 4)
+    keep(journal, NODES, nodes, 8 * slot, 8 if meta[DEPTH] else 0)
+    set_slot(nodes, meta, stamps, slot, mass, stamp)
+    count = touched[0]
+    for k in range(max(count - 1, 1), count + 1):
+        if touched[k] >> FAN_BITS == slot >> FAN_BITS:
+            return
+    if count == CHUNK - 1:
+        refresh_all(nodes, meta, shifted(touched, 1), count)
+        count = 0
+    touched[0], touched[count + 1] = count + 1, slot
+
+
+@routine
+def append_all(policy: tuple, ring: tuple, new: tuple, count: int, priorities: Pointer, given: bool) -> int:
+    """`policy` is `(nodes, meta, stamps)`, and `ring` is `(rows, written, journal)`."""
+    nodes, meta, _ = policy
+    rows, written, journal = ring
+    if _overflows(new, count):
+        return BAD_CAST
+    if any_bad_priority(meta, priorities, count if given else 0):
+        return BAD_VALUE
+    meta[SERIAL] = serial_after(meta[SERIAL], 1)
+    masses, touched = scratch(CHUNK, np.float64), scratch(CHUNK, np.int64)
+    touched[0] = 0
+    for j in range(count):
+        if j % CHUNK == 0:
+            new_masses(meta, shifted(priorities, j), given, min(CHUNK, count - j), masses)
+        slot = next_row(written[0], meta[CAPACITY])
+        _put(rows, journal, slot, new, j)
+        _change(policy, journal, touched, slot, masses[j % CHUNK], meta[SERIAL])
+        keep(journal, WRITTEN, written, 0, 8)
+        written[0] = advanced(written[0], 1, meta[CAPACITY])
+        commit(journal)
+    refresh_all(nodes, meta, shifted(touched, 1), touched[0])
+    return OK
 
 
 @kernel
@@ -35,191 +141,174 @@ def append_items(
     meta: Array,
     stamps: Array,
     rows: Array,
-    new_rows: Array,
+    written: Array,
+    journal: Array,
+    source: bytes,
+    plan: Array,
+    count: int,
     priorities: Array,
-    alpha: float,
-    eps: float,
-    high: float,
 ) -> int:
-    """Write rows at the cursor and enter them as `add_slots` does. There may be more than the ring holds."""
-    tree, words, values = pointer(nodes), pointer(meta), pointer(priorities)
-    width = rows.shape[1]
-    count = len(new_rows) // width
-    if any_bad_value(values, len(priorities), 0.0, high):
-        return BAD_VALUE
-    caller = begin_work(count + len(new_rows) // _BYTES_A_DRAW)
-    words[SERIAL] = next_serial(words[SERIAL])
-    slots = scratch(CHUNK, np.int64)
-    start = 0
-    while start < count:
-        cursor = words[CURSOR]
-        size = min(CHUNK, count - start, words[CAPACITY] - cursor)
-        copy_bytes(
-            shifted(pointer(rows), cursor * width), shifted(pointer(new_rows), start * width), size * width
-        )
-        for j in range(size):
-            slots[j] = cursor + j
-        enter_all(
-            tree, words, pointer(stamps), slots, size, shifted(values, start), len(priorities) > 0, alpha, eps
-        )
-        refresh_all(tree, words, slots, size)
-        _advance(words, size)
-        start += size
+    """Write items at the cursor and enter them as `add_slots` does. There may be more than the ring holds."""
+    new = _columns(source, plan)
+    caller = begin_work(_work(new, count))
+    policy = pointer(nodes), pointer(meta), pointer(stamps)
+    ring = pointer(rows), pointer(written), pointer(journal)
+    fault = append_all(policy, ring, new, count, pointer(priorities), len(priorities) > 0)
     end_work(caller)
+    return fault
+
+
+@routine
+def _keep_marks(rules: Pointer, marks: Pointer, journal: Pointer, slot: int, rows: int) -> None:
+    for distance in range(rows):
+        keep(journal, MARKS, marks, 16 * moved(rules, slot, -distance), 16)
+
+
+@routine
+def _apply(
+    policy: tuple, journal: Pointer, touched: Pointer, changes: Pointer, count: int, mass: float
+) -> None:
+    for j in range(count):
+        stamp = changes[j] >> SLOT_BITS
+        _change(policy, journal, touched, changes[j] & SLOT_MASK, mass if stamp else 0.0, stamp)
+
+
+@routine
+def _append_steps(
+    policy: tuple,
+    ring: tuple,
+    rules: Pointer,
+    marks: Pointer,
+    envs: tuple,
+    new: tuple,
+    finals: tuple,
+    count: int,
+) -> int:
+    nodes, meta, _ = policy
+    rows, written, journal = ring
+    chosen, width = envs
+    if _overflows(new, count) or _overflows(finals, count):
+        return BAD_CAST
+    base, plan, columns = new
+    flags, changes = shifted(plan, (columns - 1) * COLUMN_WORDS), shifted(rules, RULE_WORDS)
+    mass, touched = scratch(1, np.float64), scratch(CHUNK, np.int64)
+    touched[0] = 0
+    new_masses(meta, mass, False, 1, mass)
+    for first in range(0, count, width):
+        stamp = meta[SERIAL] = serial_after(meta[SERIAL], 1)
+        for j in range(first, first + width):
+            env = chosen[j - first]
+            done = pointer_at(base + flags[START], np.uint8)[j * flags[STEP]] != 0
+            keep(journal, WRITTEN, written, 8 * env, 8)
+            for final in range(2):
+                slot = next_slot(rules, written, env)
+                _put(rows, journal, slot, (base, plan, columns - 1), j)
+                if final:
+                    _put(rows, journal, slot, finals, j)
+                _keep_marks(rules, marks, journal, slot, rules[AHEAD] + 1 if done else 1)
+                changed = record_step(rules, marks, written, env, done, stamp, changes)
+                _apply(policy, journal, touched, changes, changed, mass[0])
+                if finals[2] == 0 or marks[2 * slot + 1] != 0:
+                    break
+        commit(journal)
+    refresh_all(nodes, meta, shifted(touched, 1), touched[0])
     return OK
 
 
 @kernel
-def _append_steps(
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    rows: Array,
-    new_rows: Array,
-    marks: Array,
-    rules: Array,
-    done: Array,
-    alpha: float,
-    eps: float,
-    scratch_changes: Array,
-) -> None:
-    tree, words, changes = pointer(nodes), pointer(meta), pointer(scratch_changes)
-    caller = begin_work(len(new_rows) // _BYTES_A_DRAW)
-    cursor = words[CURSOR]
-    copy_bytes(shifted(pointer(rows), cursor * rows.shape[1]), pointer(new_rows), len(new_rows))
-    count = np.int64(0)
-    for env in range(rules[ENVS]):
-        count = record_step(
-            pointer(rules), pointer(marks), cursor + env, words[FILLED], done[env] != 0, changes, count
-        )
-    words[SERIAL] = next_serial(words[SERIAL])
-    mass = new_item_mass(words, alpha, eps)
-    for j in range(count):
-        drawable = changes[j] & 1
-        changes[j] >>= 1
-        set_slot(tree, words, pointer(stamps), changes[j], mass * drawable, words[SERIAL] * drawable)
-    refresh_all(tree, words, changes, count)
-    _advance(words, rules[ENVS])
-    end_work(caller)
-
-
 def append_steps(
     nodes: Array,
     meta: Array,
     stamps: Array,
     rows: Array,
-    new_rows: Array,
+    written: Array,
+    journal: Array,
     marks: Array,
     rules: Array,
-    done: Array,
-    alpha: float,
-    eps: float,
-) -> None:
-    """Write one row for each environment and work out which steps are drawable now.
+    envs: Array,
+    source: bytes,
+    plan: Array,
+    final_source: bytes,
+    final_plan: Array,
+    count: int,
+) -> int:
+    """Write `count` steps, of each of `envs` in turn, and work out which steps are drawable now.
 
-    `rules` is a host array on either device. `done` is one bool an environment.
+    The last column of `plan` is `done`, and is not stored. If `final_plan` has columns, a step that ends its
+    episode is written once more, with those replaced. `rules` is on the host for either device, and has
+    room for `most_changes` after its words.
     """
-    changes = np.empty(len(done) * most_changes(rules.item(ROWS_BACK), rules.item(ROWS_AHEAD)), np.int64)
-    _append_steps(nodes, meta, stamps, rows, new_rows, marks, rules, done, alpha, eps, changes)
+    new, finals = _columns(source, plan), _columns(final_source, final_plan)
+    caller = begin_work(_work(new, count))
+    policy = pointer(nodes), pointer(meta), pointer(stamps)
+    ring = pointer(rows), pointer(written), pointer(journal)
+    chosen = pointer(envs), len(envs)
+    fault = _append_steps(policy, ring, pointer(rules), pointer(marks), chosen, new, finals, count)
+    end_work(caller)
+    return fault
 
 
 @kernel
-def find_windows(
-    marks: Array, rules: Array, lines: Array, indices: Array, slots: Array, masks: Array, steps: Array
+def end_episodes(
+    nodes: Array,
+    meta: Array,
+    stamps: Array,
+    written: Array,
+    journal: Array,
+    marks: Array,
+    rules: Array,
+    envs: Array,
 ) -> None:
-    """For drawn steps, fill `steps`, and one run of `len(indices)` entries in `slots` for each line.
-
-    A line is three int64: its offset, 1 if that counts from `next`, and where its run starts in the
-    uint8 `masks` (-1: it has none).
-    """
-    count = len(indices)
-    caller = begin_work(len(slots) // 4)
-    for j in range(count):
-        steps[j] = steps_of(pointer(rules), pointer(marks), indices[j])
-    for line in range(len(lines)):
-        offset, of_next, mask_at = lines[line, 0], lines[line, 1], lines[line, 2]
-        for j in range(count):
-            slots[line * count + j], real = window_slot(
-                pointer(rules), pointer(marks), indices[j], offset, of_next
-            )
-            if mask_at >= 0:
-                masks[mask_at + j] = real
+    """Cut the open episode of each of `envs` at its last row."""
+    caller = begin_work(len(envs))
+    policy, log = (pointer(nodes), pointer(meta), pointer(stamps)), pointer(journal)
+    words, cursors, changes = pointer(rules), pointer(written), shifted(pointer(rules), RULE_WORDS)
+    mass, touched = scratch(1, np.float64), scratch(CHUNK, np.int64)
+    touched[0] = 0
+    new_masses(pointer(meta), mass, False, 1, mass)
+    stamp = meta[SERIAL] = serial_after(meta[SERIAL], 1)
+    for env in envs:
+        last = moved(words, next_slot(words, cursors, env), -1)
+        _keep_marks(words, pointer(marks), log, last, words[AHEAD] + 1)
+        _apply(
+            policy,
+            log,
+            touched,
+            changes,
+            end_episode(words, pointer(marks), cursors, env, stamp, changes),
+            mass[0],
+        )
+    commit(log)
+    refresh_all(pointer(nodes), pointer(meta), shifted(touched, 1), touched[0])
     end_work(caller)
 
 
 @kernel
-def check_filled(meta: Array, indices: Array, slots: Array) -> int:
-    """Copy `indices` to `slots`, and refuse any that the ring has not written."""
+def write_items(
+    stamps: Array,
+    rows: Array,
+    written: Array,
+    journal: Array,
+    source: bytes,
+    plan: Array,
+    indices: Array,
+    drawn: Array,
+) -> int:
+    """Replace columns in slots that still have the stamp in `drawn`; if that is empty, in written slots."""
+    new = _columns(source, plan)
+    for slot in indices:
+        if (
+            bad_index(slot, len(stamps))
+            if len(drawn)
+            else unwritten(pointer(written), len(written), len(stamps), slot)
+        ):
+            return BAD_INDEX
+    if _overflows(new, len(indices)):
+        return BAD_CAST
+    caller = begin_work(_work(new, len(indices)))
     for j in range(len(indices)):
-        slots[j] = indices[j]
-    return BAD_INDEX if any_bad_index(pointer(slots), len(slots), meta[FILLED]) else OK
-
-
-@shared
-def _copy_ends(
-    out: Pointer, rows: Pointer, width: int, slots: Pointer, count: int, size: int, piece: int
-) -> None:
-    """Copy values of one to two pieces as a first and a last piece, which need no call to `memcpy`."""
-    for j in range(count):
-        source, target = shifted(rows, slots[j] * width), shifted(out, j * size)
-        copy_bytes(target, source, piece)
-        copy_bytes(shifted(target, size - piece), shifted(source, size - piece), piece)
-
-
-@shared
-def _copy_values(out: Pointer, rows: Pointer, width: int, slots: Pointer, count: int, size: int) -> None:
-    if size == 1:
-        _copy_ends(out, rows, width, slots, count, 1, 1)
-    elif size == 4:
-        _copy_ends(out, rows, width, slots, count, 4, 4)
-    elif 8 <= size <= 16:
-        _copy_ends(out, rows, width, slots, count, size, 8)
-    elif 16 < size <= 32:
-        _copy_ends(out, rows, width, slots, count, size, 16)
-    elif 32 < size <= 64:
-        _copy_ends(out, rows, width, slots, count, size, 32)
-    elif 64 < size <= 128:
-        _copy_ends(out, rows, width, slots, count, size, 64)
-    else:
-        for j in range(count):
-            copy_bytes(shifted(out, j * size), shifted(rows, slots[j] * width), size)
-
-
-@kernel
-def gather(rows: Array, slots: Array, plan: Array, out: Array) -> None:
-    """Copy columns of rows into the uint8 `out`, each column contiguous.
-
-    A column of `plan` is five int64: its offset and size in a row, the first entry of `slots` that it
-    reads and how many, and where it starts in `out`. Starts are rising multiples of 64, and so is
-    `len(out)`.
-    """
-    store, width = pointer(rows), rows.shape[1]
-    caller = begin_work(len(out) // _BYTES_A_DRAW)
-    column = 0
-    while column < len(plan):
-        # Neighbouring columns that read the same slots go together, so each row is fetched once.
-        first, count = plan[column, 2], plan[column, 3]
-        low, high, end = plan[column, 0], plan[column, 0], column
-        while end < len(plan) and plan[end, 2] == first and plan[end, 3] == count:
-            low, high = min(low, plan[end, 0]), max(high, plan[end, 0] + plan[end, 1])
-            end += 1
-        high = min(high, low + 8 * _LINE)  # The hardware takes over on a long row.
-        chosen = shifted(pointer(slots), first)
-        for start in range(-_BLOCK, count, _BLOCK):
-            for j in range(start + _BLOCK, min(start + 2 * _BLOCK, count)):
-                for offset in range(low, high - 1, _LINE):
-                    prefetch(store, chosen[j] * width + offset)
-                prefetch(store, chosen[j] * width + high - 1)
-            for k in range(column, end if start >= 0 else column):
-                size = plan[k, 1]
-                target = shifted(pointer(out), plan[k, 4] + start * size)
-                _copy_values(
-                    target,
-                    shifted(store, plan[k, 0]),
-                    width,
-                    shifted(chosen, start),
-                    min(_BLOCK, count - start),
-                    size,
-                )
-        column = end
+        if len(drawn) == 0 or accepts_update(stamps[indices[j]], drawn[j]):
+            _put(pointer(rows), pointer(journal), indices[j], new, j)
+            commit(pointer(journal))
     end_work(caller)
+    return OK

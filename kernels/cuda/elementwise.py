@@ -6,8 +6,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from ..shared.layout import CURSOR
-from .protocol import LEAST, REJECTED
+from .protocol import LEAST
 
 
 @dataclasses.dataclass
@@ -62,34 +61,21 @@ IMPORTANCE_WEIGHTS = Elementwise(
     """,
 )
 
-# `count` words end just before the cursor, in a ring of rows of `width` words.
-SCATTER = Elementwise(
-    "arraysample_scatter",
-    "uint64 word, int64 count, int64 width, raw int64 meta, raw int64 status, int64 ticket",
-    "raw uint64 rows",
-    f"""
-    if (status[{REJECTED}] != ticket) {{
-        const long long at = meta[{CURSOR}] * width - count + i;
-        rows[at < 0 ? at + rows.size() : at] = word;
-    }}
-    """,
-)
-
 # Each element is four bytes of the output, so neighbouring threads read and write neighbouring memory.
-# `width` and the plan, which is that of the CPU's `gather`, count bytes.
+# The plan is that of the CPU's `gather`.
 GATHER = Elementwise(
     "arraysample_gather",
-    "raw uint32 rows, int64 width, raw int64 slots, raw int64 plan",
+    "raw uint32 rows, raw int64 slots, raw int64 plan",
     "uint32 word",
     """
     long long column = 0;
-    for (long long end = plan.size() / 5; end - column > 1;) {
+    for (long long end = plan.size() / 6; end - column > 1;) {
         const long long middle = (column + end) / 2;
-        if (plan[5 * middle + 4] <= 4 * i) column = middle; else end = middle;
+        if (plan[6 * middle + 4] <= 4 * i) column = middle; else end = middle;
     }
-    const long long offset = plan[5 * column], size = plan[5 * column + 1];
-    const long long first = plan[5 * column + 2], count = plan[5 * column + 3];
-    const long long at = 4 * i - plan[5 * column + 4];
+    const long long offset = plan[6 * column], size = plan[6 * column + 1], width = plan[6 * column + 5];
+    const long long first = plan[6 * column + 2], count = plan[6 * column + 3];
+    const long long at = 4 * i - plan[6 * column + 4];
 
     unsigned int value = 0;
     if (at >= 0 && at < size * count) {

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..shared.layout import OK
+from ..shared.layout import COUNTER, OK
+from ..shared.trajectory import RULE_WORDS
 from .protocol import CODE, LIMIT, MAX_THREADS, POSITION, REPORT_WORDS, STATUS_WORDS, TICKET, VALUE
 
 Array = Any  # A contiguous cupy.ndarray.
+Call = tuple[Array, Array, int]  # What `Launcher.new_call` returns.
+Launch = tuple[str, int, int, tuple[Any, ...]]  # A kernel, its blocks and threads, and its arguments.
 
 # Up to this many entries, one block with barriers should beat a launch for each phase.
 ONE_BLOCK = 2048
@@ -29,16 +32,6 @@ class Fault(NamedTuple):
     limit: int
 
 
-class Cast(NamedTuple):
-    """Float64 `values` that were cast to a field's dtype, and the other arguments of `check_cast`."""
-
-    values: Array
-    low: float
-    stop: float
-    whole: int
-    field: int
-
-
 def one_block(count: int) -> int:
     """Return the threads of a block that works alone on `count` entries."""
     return min(MAX_THREADS, max(1, -(-count // _WARP)) * _WARP)
@@ -49,6 +42,18 @@ def many_blocks(count: int) -> int:
     return min(_MOST_BLOCKS, max(1, -(-count // THREADS)))
 
 
+def spread(kernel: str, count: int, *arguments: Any) -> Launch:
+    """Plan a kernel whose threads are independent, with a thread for each of `count` entries."""
+    return kernel, many_blocks(count), THREADS, arguments
+
+
+def take_draws(stream: np.ndarray, count: int) -> tuple[int, int]:
+    """Return a stream's key and counter, and move it past `count` draws."""
+    key, counter = stream.tolist()
+    stream[COUNTER] = counter + count
+    return key, counter
+
+
 class Launcher:
     """All but `spread` need the object's lock. `driver` allocates, copies and launches."""
 
@@ -56,17 +61,17 @@ class Launcher:
         self.driver = driver
         self.status = driver.zeros(STATUS_WORDS, np.int64)
         self.report, self._report_on_device = driver.pinned_words(REPORT_WORDS)
-        self.casts: list[Cast] = []  # Made for the rows of the call in progress, and not checked yet.
+        self.run = driver.launch_all  # For the launches of one change, which no interrupt may part.
         self._calls = 0
         self._kinds: dict[str, int] = {}
         self._owners: Array = None
         self._rules: tuple[np.ndarray | None, Array] = None, None
 
     def spread(self, kernel: str, count: int, *arguments: Any) -> None:
-        """Launch a kernel whose threads are independent, with a thread for each of `count` entries."""
+        """Launch what the function `spread` plans."""
         self.driver.launch(kernel, many_blocks(count), THREADS, arguments)
 
-    def new_call(self, function: str) -> tuple[Array, Array, int]:
+    def new_call(self, function: str) -> Call:
         """Return the three arguments with which the kernels of one call can reject it."""
         self._calls += 1
         kind = self._kinds.setdefault(function, len(self._kinds))
@@ -99,5 +104,5 @@ class Launcher:
     def uploaded(self, rules: np.ndarray) -> Array:
         """Return a trajectory buffer's rules, which never change, on the device."""
         if self._rules[0] is not rules:
-            self._rules = rules, self.driver.upload(rules)
+            self._rules = rules, self.driver.upload(rules[:RULE_WORDS])
         return self._rules[1]

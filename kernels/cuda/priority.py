@@ -1,4 +1,4 @@
-"""Prioritized replay kernels."""
+"""Slot policy kernels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from ..shared.layout import OK
 from .elementwise import IMPORTANCE_WEIGHTS
-from .launcher import ONE_BLOCK, Array, Launcher, one_block
+from .launcher import ONE_BLOCK, Array, Launcher, one_block, take_draws
 from .protocol import ADD, LEAST, REMOVE, UPDATE
 from .writes import write_batch
 
@@ -14,67 +14,29 @@ _INFINITY_BITS = int(np.float64(np.inf).view(np.int64))
 
 
 def add_slots(
-    gpu: Launcher,
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    indices: Array,
-    priorities: Array,
-    alpha: float,
-    eps: float,
-    high: float,
+    gpu: Launcher, nodes: Array, meta: Array, stamps: Array, indices: Array, priorities: Array
 ) -> int:
     call = gpu.new_call("add_slots")
-    write_batch(
-        gpu,
-        call,
-        nodes,
-        meta,
-        ADD,
-        indices.size,
-        indices,
-        priorities,
-        high=high,
-        stamps=stamps,
-        alpha=alpha,
-        eps=eps,
+    gpu.run(
+        write_batch(gpu, call, nodes, meta, ADD, indices.size, indices, priorities, stamps=stamps, serials=1)
     )
     return OK
 
 
 def remove_slots(gpu: Launcher, nodes: Array, meta: Array, stamps: Array, indices: Array) -> int:
-    write_batch(gpu, gpu.new_call("remove_slots"), nodes, meta, REMOVE, indices.size, indices, stamps=stamps)
+    call = gpu.new_call("remove_slots")
+    gpu.run(write_batch(gpu, call, nodes, meta, REMOVE, indices.size, indices, stamps=stamps))
     return OK
 
 
 def update_slots(
-    gpu: Launcher,
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    indices: Array,
-    drawn: Array,
-    priorities: Array,
-    alpha: float,
-    eps: float,
-    high: float,
+    gpu: Launcher, nodes: Array, meta: Array, stamps: Array, indices: Array, drawn: Array, priorities: Array
 ) -> int:
     call = gpu.new_call("update_slots")
-    write_batch(
-        gpu,
-        call,
-        nodes,
-        meta,
-        UPDATE,
-        indices.size,
-        indices,
-        priorities,
-        0.0,
-        high,
-        stamps,
-        drawn,
-        alpha,
-        eps,
+    gpu.run(
+        write_batch(
+            gpu, call, nodes, meta, UPDATE, indices.size, indices, priorities, stamps=stamps, drawn=drawn
+        )
     )
     return OK
 
@@ -84,8 +46,7 @@ def draw_slots(
     nodes: Array,
     meta: Array,
     stamps: Array,
-    key: int,
-    counter: int,
+    stream: np.ndarray,
     strata: int,
     beta: float,
     indices: Array,
@@ -93,12 +54,35 @@ def draw_slots(
     drawn: Array,
 ) -> int:
     count = indices.size
-    call = gpu.new_call("draw_slots")
-    arguments = (nodes, meta, stamps, key, counter, strata, beta, count, indices, weights, drawn, *call)
+    draws = (*take_draws(stream, count), strata, beta, count)
+    arguments = (nodes, meta, stamps, *draws, indices, weights, drawn, *gpu.new_call("draw_slots"))
     if count > ONE_BLOCK:
         gpu.status[LEAST : LEAST + 1].fill(_INFINITY_BITS)
         gpu.spread("draw_slots", count, *arguments)
         gpu.driver.apply(IMPORTANCE_WEIGHTS.kernel, indices, nodes, gpu.status, beta, weights)
     elif count:
         gpu.driver.launch("draw_slots", 1, one_block(count), arguments)
+    return OK
+
+
+def draw_uniform(
+    gpu: Launcher,
+    meta: Array,
+    stamps: Array,
+    stream: np.ndarray,
+    indices: Array,
+    weights: Array,
+    drawn: Array,
+) -> int:
+    if indices.size:
+        draws = (*take_draws(stream, indices.size), indices.size, indices, weights, drawn)
+        gpu.spread("draw_uniform", indices.size, meta, stamps, *draws, *gpu.new_call("draw_slots"))
+    return OK
+
+
+def read_slots(
+    gpu: Launcher, nodes: Array, meta: Array, stamps: Array, as_priority: int, indices: Array, out: Array
+) -> int:
+    call = gpu.new_call("read_priorities" if as_priority else "read_shares")
+    gpu.spread("read_slots", out.size, nodes, meta, stamps, as_priority, indices, out.size, out, *call)
     return OK

@@ -10,15 +10,13 @@ STATUS_WORDS = 2
 # `report` is in pinned host memory, and describes the first rejected call since the host cleared it.
 # LIMIT is the bound that VALUE broke; floats are given as their bits.
 TICKET, CODE, POSITION, VALUE, LIMIT = 0, 1, 2, 3, 4
-REPORT_WORDS = 5
-
-BAD_CAST = 16  # A fault that no CPU kernel has. Its LIMIT is the number of the field.
+REPORT_WORDS = 5  # For BAD_CAST, LIMIT is the number of the field.
 
 # What the write kernel does with each entry.
 SET, ADD, REMOVE, UPDATE = 0, 1, 2, 3
 
-# Where it finds an entry's slot: in `indices`, from the ring's cursor on, or in `indices` as a list of
-# `record_step`'s changes.
+# Where it finds an entry's slot: in `indices`; from the ring's cursor on, with `written` as `indices`; or in
+# `indices` as a list of `record_step`'s changes.
 LISTED, AT_CURSOR, CHANGED = 0, 1, 2
 
 # Its phases. REFRESH + n recomputes the parents of level n, and one more phase follows the root's.

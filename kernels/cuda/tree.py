@@ -17,14 +17,16 @@ def fill(gpu: Launcher, nodes: Array, meta: Array, values: Array, low: float, hi
     meta[NONZERO : NONZERO + 1].fill(0)
     gpu.spread("fill_leaves", nodes.size, nodes, nodes.size, meta, values, values.size, low, high, *call)
     # So large a count reads no index.
-    write_batch(gpu, call, nodes, meta, SET, nodes.size, first_phase=REFRESH)
+    gpu.run(write_batch(gpu, call, nodes, meta, SET, nodes.size, first_phase=REFRESH))
     return gpu.outcome()
 
 
 def write(
     gpu: Launcher, nodes: Array, meta: Array, indices: Array, values: Array, low: float, high: float
 ) -> int:
-    write_batch(gpu, gpu.new_call("write"), nodes, meta, SET, indices.size, indices, values, low, high)
+    gpu.run(
+        write_batch(gpu, gpu.new_call("write"), nodes, meta, SET, indices.size, indices, values, low, high)
+    )
     return OK
 
 

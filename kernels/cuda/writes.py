@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..shared.layout import FAN, FAN_BITS
-from .launcher import ONE_BLOCK, Array, Launcher, one_block
+from .launcher import ONE_BLOCK, Array, Call, Launch, Launcher, one_block, spread
 from .protocol import CHECK, EVERY_PHASE, LISTED, MAX_THREADS, REFRESH
 
 _MOST_ENTRIES = 2**31 - 1  # An owner word holds an entry's number.
@@ -11,7 +11,7 @@ _MOST_ENTRIES = 2**31 - 1  # An owner word holds an entry's number.
 
 def write_batch(
     gpu: Launcher,
-    call: tuple[Array, Array, int],
+    call: Call,
     nodes: Array,
     meta: Array,
     action: int,
@@ -22,32 +22,29 @@ def write_batch(
     high: float = 0.0,
     stamps: Array = None,
     drawn: Array = None,
-    alpha: float = 0.0,
-    eps: float = 0.0,
     source: int = LISTED,
-    advance: int = 0,
+    serials: int = 0,
     first_phase: int = CHECK,
-) -> None:
-    """Apply `count` entries. `values` may be float32 or float64; empty arrays count as not given."""
+) -> list[Launch]:
+    """Return what applies `count` entries. `values` may be float32 or float64; empty arrays are not given."""
     if count > _MOST_ENTRIES and first_phase == CHECK:
         raise ValueError(f"One call can write at most {_MOST_ENTRIES} entries, not {count}. Split it.")
     value_size = values.itemsize if values is not None and values.size else 0
     arguments = (
-        *(nodes, meta, gpu.owners(nodes.size) if first_phase == CHECK else None, stamps),
+        *(nodes, meta, gpu.owners(nodes.size or stamps.size) if first_phase == CHECK else None, stamps),
         *(action, source, indices, count, drawn, 0 if drawn is None else drawn.size),
         *(value_size, values if value_size == 8 else None, values if value_size == 4 else None),
-        *(low, high, alpha, eps, advance, *call),
+        *(low, high, serials, *call),
     )
     if count <= ONE_BLOCK:
-        gpu.driver.launch("write", 1, one_block(count), (*arguments, first_phase, EVERY_PHASE))
-        return
+        return [("write", 1, one_block(count), (*arguments, first_phase, EVERY_PHASE))]
     # Each phase with much work is a launch of its own. One block does the small levels near the root.
-    phase, work = first_phase, count
+    launches, phase, work = [], first_phase, count
     while True:
         if phase >= REFRESH:
             work = min(count, (nodes.size >> FAN_BITS * (phase - REFRESH)) // FAN + 1)
         if work <= ONE_BLOCK:
             break
-        gpu.spread("write", work, *arguments, phase, phase)
+        launches.append(spread("write", work, *arguments, phase, phase))
         phase += 1
-    gpu.driver.launch("write", 1, MAX_THREADS, (*arguments, phase, EVERY_PHASE))
+    return [*launches, ("write", 1, MAX_THREADS, (*arguments, phase, EVERY_PHASE))]

@@ -12,24 +12,30 @@ import numpy as np
 FAN = 8
 FAN_BITS = 3
 
-CAPACITY = 0
-DEPTH = 1  # Levels of groups. The root is level DEPTH.
-OP = 2
-PREFIX_GAP = 3  # Distance from an inner node to its running sum; 0 if those are not kept.
-LEAST_GAP = 4  # Distance from an inner node to its least positive leaf; 0 if those are not kept.
-NONZERO = 5  # Leaves above zero.
-USED = 6  # Slots with a stamp.
-TOP = 7  # The bits of the largest priority so far. They order as the floats do.
-SERIAL = 8  # The stamp that was last given out.
-CURSOR = 9  # A ring's next slot.
-FILLED = 10  # A ring's written slots.
-OFFSETS = 11  # Where each level starts in `nodes`.
+# The words of a slot policy. The first four are stored in a buffer's folder, and so can never move.
+TOP = 0  # The bits of the largest priority so far. They order as the floats do.
+SERIAL = 1  # The stamp that was last given out.
+ALPHA = 2  # This and the next two are the bits of floats.
+EPS = 3
+HIGH = 4  # The largest priority allowed.
+USED = 5  # Slots with a stamp.
+# The words of a tree.
+CAPACITY = 6
+DEPTH = 7  # Levels of groups. The root is level DEPTH. It is 0 for a policy that keeps no tree.
+OP = 8
+PREFIX_GAP = 9  # Distance from an inner node to its running sum; 0 if those are not kept.
+LEAST_GAP = 10  # Distance from an inner node to its least positive leaf; 0 if those are not kept.
+NONZERO = 11  # Leaves above zero.
+OFFSETS = 12  # Where each level starts in `nodes`.
 META_WORDS = 24
 
 SUM, MIN, MAX = 0, 1, 2
 
+# The two int64 of a random `stream`, which is on the host for either device. A draw adds one to COUNTER.
+KEY, COUNTER = 0, 1
+
 # What a kernel returns. After a fault it has changed nothing but its outputs.
-OK, BAD_INDEX, BAD_VALUE, NO_MASS, TOO_FEW, BAD_RANGE = 0, 1, 2, 3, 4, 5
+OK, BAD_INDEX, BAD_VALUE, NO_MASS, TOO_FEW, BAD_RANGE, BAD_CAST = 0, 1, 2, 3, 4, 5, 6
 
 
 def plan_tree(capacity: int, op: int, prefixes: bool, least: bool) -> tuple[np.ndarray, int]:
@@ -45,6 +51,5 @@ def plan_tree(capacity: int, op: int, prefixes: bool, least: bool) -> tuple[np.n
     meta[[CAPACITY, DEPTH, OP]] = capacity, len(offsets) - 1, op
     meta[PREFIX_GAP] = inner * prefixes
     meta[LEAST_GAP] = inner * (1 + prefixes) * least
-    meta[TOP] = np.float64(1).view(np.int64)
     meta[OFFSETS : OFFSETS + len(offsets)] = offsets
     return meta, length + inner * (prefixes + least)

@@ -50,7 +50,7 @@ def _exp2_near_zero(f: float) -> float:
 
 @shared
 def power(x: float, y: float) -> float:
-    """Return `x ** y` for finite x >= 0 and 0 <= y <= 1000. Exact for y = 0 and y = 1."""
+    """Return `x ** y` for finite x >= 0 and 0 <= y <= 1e12. Exact for y = 0 and y = 1."""
     denormal = x < _SMALLEST_NORMAL
     bits = bits_of(x * _LIFT if denormal else x)
     exponent = (bits - _ROOT_HALF_BITS) >> 52

@@ -7,10 +7,15 @@ filled it. An update needs a stamp, so it can neither revive a slot nor land on 
 from __future__ import annotations
 
 from . import shared
-from .power import power
+from .alias import slot_and_coin
+from .layout import ALPHA, DEPTH, EPS, HIGH, USED
+from .power import float_of, power
+from .tree import Pointer, root
 
 # Serial numbers cycle through 1..LAST_SERIAL. That is prime, so no ring falls into step with it.
 LAST_SERIAL = 2**31 - 1
+
+_MOST_INVERSE = 1e12  # Under a smaller alpha a mass holds next to nothing of its priority.
 
 
 @shared
@@ -19,8 +24,34 @@ def mass_of(priority: float, alpha: float, eps: float) -> float:
 
 
 @shared
-def next_serial(serial: int) -> int:
-    return 1 if serial >= LAST_SERIAL else serial + 1
+def priority_of(meta: Pointer, mass: float) -> float:
+    """The inverse of `mass_of`, for an alpha above 0. Rounding may not take it out of bounds."""
+    priority = power(mass, min(1.0 / float_of(meta[ALPHA]), _MOST_INVERSE)) - float_of(meta[EPS])
+    return min(max(priority, 0.0), float_of(meta[HIGH]))
+
+
+@shared
+def read_slot(nodes: Pointer, meta: Pointer, stamps: Pointer, slot: int, as_priority: int) -> float:
+    """Return a slot's priority, or else the chance that one draw gives it."""
+    if stamps[slot] == 0:
+        return 0.0
+    if as_priority:
+        return priority_of(meta, nodes[slot])
+    if meta[DEPTH] == 0:
+        return 1.0 / meta[USED]
+    return nodes[slot] / nodes[root(meta)] if nodes[slot] > 0.0 else 0.0
+
+
+@shared
+def uniform_slot(used: int, key: int, counter: int) -> int:
+    """Draw without a tree, where the slots in use are the first `used`."""
+    return slot_and_coin(used, key, counter, 0)[0]
+
+
+@shared
+def serial_after(serial: int, calls: int) -> int:
+    """Return the serial number that comes at least one call after `serial`."""
+    return (serial + calls - 1) % LAST_SERIAL + 1
 
 
 @shared

@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arraysample import PrioritizedSampler, ReplayBuffer
+from arraysample._buffers.ring import Ring
+from arraysample._nesting.containers import map_leaves
 from tests.support.helpers import assert_same, host, refused
 
 Pose = collections.namedtuple("Pose", "x y")
@@ -44,7 +46,7 @@ def test_the_ring_holds_the_latest_items(device, capacity, calls):
     held = np.array([slots[slot] for slot in range(len(slots))])
     assert len(buffer) == buffer.num_drawable == len(held)
     assert_same(buffer[:], nested(held))
-    assert_same(buffer[0], nested(held[0]))
+    assert_same(buffer[0], map_leaves(np.asarray, nested(held[0]), "item"))
     batch = buffer.sample((2, 3))
     assert_same(batch.data, nested(held[host(batch.indices)]))
     assert batch.data["image"].flags.c_contiguous
@@ -267,13 +269,15 @@ def test_nothing_is_dropped_silently():
         ReplayBuffer(4, dtypes={"name": str}).add({"name": "hello"})
 
 
-def test_an_interrupt_just_after_the_first_write_keeps_the_items():
-    class Interrupted(ReplayBuffer):
-        def _append(self, *arguments):
-            super()._append(*arguments)
-            raise KeyboardInterrupt
+def test_an_interrupt_just_after_the_first_write_keeps_the_items(monkeypatch):
+    append = Ring.append
 
-    buffer = Interrupted(4)
+    def interrupted(*arguments):
+        append(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Ring, "append", interrupted)
+    buffer = ReplayBuffer(4)
     with pytest.raises(KeyboardInterrupt):
         buffer.extend([5, 6])
     assert buffer.to("cpu")[:].tolist() == [5, 6]
@@ -289,4 +293,5 @@ def test_a_state_loaded_during_the_first_add():
             return np.array(7)
 
     buffer.add(Loading())
-    assert len(buffer._storage.rows) == buffer.capacity == 1000
+    buffer.extend(np.arange(999))
+    assert buffer[:].tolist() == [7, *range(999)]

@@ -159,7 +159,6 @@ def test_a_refused_step_changes_nothing(device):
         assert_same(buffer.state_dict(), before)
     with refused(buffer, ValueError):
         buffer.sample(1)
-    assert not hasattr(buffer, "extend")
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_a_state_is_a_copy_made_of_json_values_and_arrays(device, kind):
     state = obj.state_dict()
     plain = {key: value for key, value in state.items() if type(value) is not np.ndarray}
     assert json.loads(json.dumps(plain, allow_nan=False)) == plain
-    assert (state["format"], state["class"]) == (1, kind)
+    assert (state["format"], state["class"]) == (2 if "Buffer" in kind else 1, kind)
     obj.load_state_dict(state)
     for key in set(state) - set(plain):
         state[key][...] = 0
@@ -70,7 +70,7 @@ def test_a_bad_state_is_refused_whole(device, kind):
     obj = build(kind, device=device)
     good = obj.state_dict()
     bad = [
-        ({**good, "format": 2}, "newer"),
+        ({**good, "format": good["format"] + 1}, "newer"),
         (build(KINDS[KINDS.index(kind) - 1]).state_dict(), "not of a"),
         ({}, "not of"),
     ]

@@ -200,7 +200,7 @@ def test_the_report_outlives_its_object_and_its_kernels(gpu):
 
 def test_memory_used_on_a_second_stream_outlives_its_kernels(gpu, cupy):
     tree = SumTree(4, device="cuda")
-    reference = weakref.ref(tree._nodes.values)
+    reference = weakref.ref(tree._state.nodes.values)
     gpu.lagging = True
     with cupy.cuda.Stream():
         tree[0] = 1

@@ -86,7 +86,7 @@ class Jax(types.ModuleType):
 @pytest.fixture
 def jax(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax", Jax())
-    monkeypatch.setattr("arraysample._samplers.prioritized.register_with_jax", lambda: None)
+    monkeypatch.setattr("arraysample._samplers.results.register_with_jax", lambda: None)
     with emulated_gpu() as gpu:
         sys.modules["jax"].gpu = gpu
         yield sys.modules["jax"]

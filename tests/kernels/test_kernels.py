@@ -5,7 +5,7 @@ import pytest
 from arraysample import SumTree
 from arraysample.kernels.shared.philox import philox
 from arraysample.kernels.shared.power import power
-from arraysample.kernels.shared.priority import LAST_SERIAL, next_serial
+from arraysample.kernels.shared.priority import LAST_SERIAL, serial_after
 from tests.support.helpers import fits, host
 
 
@@ -61,7 +61,7 @@ def test_power_at_its_edges():
 
 
 def test_serial_numbers_never_come_to_zero():
-    assert next_serial(LAST_SERIAL) == 1
+    assert serial_after(LAST_SERIAL, 1) == serial_after(0, 1) == serial_after(5, LAST_SERIAL - 4) == 1
 
 
 def test_the_statistical_test_rejects_a_slightly_wrong_law():

@@ -60,7 +60,7 @@ def test_bad_weights_are_named(device, draw, bad):
 
 def table_law(sampler):
     """The exact law of an alias table, read from its entries."""
-    table = host(sampler._table)
+    table = host(sampler._state.table)
     own, aliases = (table >> np.uint64(32)) / 2**32, (table & np.uint64(2**32 - 1)).astype(int)
     return (own + np.bincount(aliases, 1 - own, len(table))) / len(table)
 

@@ -122,7 +122,7 @@ def test_the_last_duplicate_wins(device):
         ([0.0], 5, TypeError, "integers"),
         ([True, False], 5, TypeError, "integers"),
         ([0], ["5"], TypeError, "real numbers"),
-        ([0], [None], TypeError, "real numbers"),
+        ([0], [None], TypeError, "is None"),
         ([0], [1j], TypeError, "real numbers"),
         ([0, 1], [[1], [2, 3]], ValueError, "rectangular"),
         ([0, 1], np.ma.array([1, 2], mask=[0, 1]), TypeError, "masked"),

@@ -12,7 +12,7 @@ import numpy as np
 
 import arraysample
 from arraysample import Draw, Packer, ReplayBuffer, Sequences, TrajectoryBuffer, collate, decollate
-from tests.objects import KINDS, build, future
+from tests.objects import KINDS, build, future, released_fields
 
 DIALOGS = [[[1, 2], [3]], [[4, 5, 6]], [[7], [8], [9, 10]]]
 ROWS = np.arange(6.0)
@@ -21,7 +21,7 @@ PLANS = Sequences([2, 0, 3, 1])
 
 def fields(value):
     """A result as plain containers, so that reading it back needs none of our classes."""
-    members = value._asdict() if isinstance(value, tuple) else vars(value)
+    members = value._asdict() if isinstance(value, tuple) else released_fields(value)
     return {"type": type(value).__name__, **members}
 
 

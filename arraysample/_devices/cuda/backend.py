@@ -30,16 +30,15 @@ from ..._checks.inputs import (
 from ...kernels import cuda
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.cuda.protocol import TICKET
+from ..fields import Field
 from ..locks import new_lock
 from .driver import Driver, Raw
 from .faults import late_error
-from .rows import RowWriter, view
+from .rows import RowStager, view
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
-# The arguments that only the write kernel reads. It takes float32 too, which saves a launch.
-_WRITTEN = ("priorities", "values")
 # These can refuse an input for what is on the device, so with input from the host they wait to raise.
-_CHECKED_ON_DEVICE = ("search", "check_filled", "sample_excluding")
+_CHECKED_ON_DEVICE = ("search", "check_written", "write_items", "sample_excluding")
 
 
 class _Lock:
@@ -55,7 +54,7 @@ class _Lock:
             driver.begin()
             self.launcher = Launcher(driver)
             driver.end()
-        self.rows = RowWriter(self.launcher)
+        self.cast_fields: dict[Field, int] = {}  # By the number that a kernel reports.
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -82,7 +81,6 @@ class _Lock:
         try:
             if not self._depth:
                 self.holder = None
-                self.launcher.casts.clear()
                 try:
                     self._driver.end()
                 finally:
@@ -93,7 +91,7 @@ class _Lock:
     def check(self) -> None:
         fault = self.launcher.take_fault()
         if fault:
-            raise late_error(fault, list(self.rows.cast_fields))
+            raise late_error(fault, list(self.cast_fields))
 
 
 def _wait_if_from_host(
@@ -121,7 +119,7 @@ class CudaBackend:
         for name in _CHECKED_ON_DEVICE:
             functions[name] = partial(_wait_if_from_host, launcher, self._uploads, getattr(cuda, name))
         self.kernels: Any = SimpleNamespace(**functions)
-        self.pack: Callable[..., Raw] = self.lock.rows.pack
+        self.stager: Callable[..., Any] = partial(RowStager, self._driver, self.lock.cast_fields)
         self.view: Callable[..., Raw] = view
 
     def _selected(self) -> contextlib.AbstractContextManager[None]:
@@ -158,7 +156,7 @@ class CudaBackend:
         check_integer_dtype(array.dtype, name)
         return self._contiguous(array, _INT64)
 
-    def floats(self, value: ArrayLike, bounds: Bounds) -> Raw:
+    def floats(self, value: ArrayLike, bounds: Bounds, to_write: bool = False) -> Raw:
         array = self._borrow(without_small_floats(value))
         if array is None:
             array = host_floats(value, bounds.name)
@@ -168,7 +166,7 @@ class CudaBackend:
             check_real_dtype(array.dtype, bounds.name)
             return self._contiguous(array, _FLOAT64)
         narrow = self._contiguous(array, _FLOAT32)
-        if bounds.name in _WRITTEN:
+        if to_write:
             return narrow
         with self._selected():
             wide = self._driver.empty(narrow.shape, _FLOAT64)
@@ -234,6 +232,16 @@ class CudaBackend:
             return share_gpu_memory(array, self._table, self.export)
         with self._selected():
             return hand_over(array, self.framework)
+
+    def pinned(self, size: int) -> np.ndarray:
+        """Return bytes on the host for `ship`."""
+        with self._selected():
+            return self._driver.pinned(size)
+
+    def ship(self, pinned: np.ndarray) -> Raw:
+        """Start to copy `pinned` to the GPU, and return the copy. Nobody waits for it."""
+        with self.lock:
+            return self._driver.ship(pinned)
 
     def check(self) -> None:
         with self.lock:

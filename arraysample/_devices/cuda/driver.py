@@ -6,7 +6,8 @@ import collections
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -185,14 +186,26 @@ class Driver:
         if self._changed_streams:
             self._used.append(arguments)
 
-    def launch(self, name: str, blocks: int, threads: int, arguments: tuple[Any, ...]) -> None:
-        """Launch a PTX kernel. Python's ints and floats go as 64 bits, and None as a null pointer."""
+    def _function(self, name: str) -> Any:
         function = _functions.get((self.ordinal, name))
         if function is None:
             module = self.cupy.RawModule(path=str(_PTX / f"{name}.ptx"))
             function = _functions[self.ordinal, name] = module.get_function(name)
-        function((blocks,), (threads,), arguments)
+        return function
+
+    def launch(self, name: str, blocks: int, threads: int, arguments: tuple[Any, ...]) -> None:
+        """Launch a PTX kernel. Python's ints and floats go as 64 bits, and None as a null pointer."""
         self._note_use(arguments)
+        self._function(name)((blocks,), (threads,), arguments)
+
+    def launch_all(self, launches: Sequence[tuple[str, int, int, tuple[Any, ...]]]) -> None:
+        """Make several launches in one C loop, where Python runs no signal handler between two of them."""
+        calls = [
+            partial(self._function(name), (blocks,), (threads,), arguments)
+            for name, blocks, threads, arguments in launches
+        ]
+        self._note_use((launches,))
+        collections.deque(map(partial.__call__, calls), 0)
 
     def apply(self, kernel: Any, *arguments: Any) -> None:
         """Launch an ElementwiseKernel."""
@@ -215,6 +228,17 @@ class Driver:
         result = self.empty(array.shape, array.dtype)
         result.set(array)
         self._cuda.get_current_stream(self.ordinal).synchronize()
+        return result
+
+    def pinned(self, size: int) -> np.ndarray:
+        return np.frombuffer(self._cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
+
+    def ship(self, pinned: np.ndarray) -> Raw:
+        """Return a copy that the stream makes in its own time. Until then `pinned` is kept from reuse."""
+        result = self.empty(pinned.shape, pinned.dtype)
+        self._used.append(pinned)
+        if pinned.size:
+            result.set(pinned, stream=self._stream)
         return result
 
     def pinned_words(self, count: int) -> tuple[np.ndarray, Raw]:

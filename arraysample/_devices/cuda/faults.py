@@ -8,9 +8,8 @@ import numpy as np
 
 from ..._checks.inputs import Bounds, describe_index, describe_value, no_mass_error
 from ...kernels.cuda.launcher import Fault
-from ...kernels.cuda.protocol import BAD_CAST
-from ...kernels.shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, TOO_FEW
-from ..fields import Field, survival_error
+from ...kernels.shared.layout import BAD_CAST, BAD_INDEX, BAD_RANGE, BAD_VALUE, TOO_FEW
+from ..fields import Field, survival_error, unwritten_error
 
 # For each kernel function: the call as the user knows it, and the names of its indices and its values.
 _CALLS = {
@@ -29,8 +28,10 @@ _CALLS = {
     "update_slots": ("update()", "indices", "priorities"),
     "draw_slots": ("sample()", "", ""),
     "append_items": ("add() or extend()", "", "priorities"),
-    "append_steps": ("add()", "", ""),
-    "check_filled": ("buffer[indices]", "indices", ""),
+    "append_steps": ("add() or extend()", "", ""),
+    "check_written": ("buffer[indices] or get()", "indices", ""),
+    "write_items": ("write()", "indices", ""),
+    "read_priorities": ("priorities()", "indices", ""),
 }
 
 
@@ -39,7 +40,9 @@ def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
     call, index_name, value_name = _CALLS[fault.function]
     value, high = np.array([fault.value, fault.limit]).view(np.float64).tolist()
     error: Exception
-    if fault.code == BAD_INDEX:
+    if fault.code == BAD_INDEX and fault.limit < 0:
+        error = unwritten_error(f"indices[{fault.position}]", fault.value)
+    elif fault.code == BAD_INDEX:
         low = -1 if index_name == "exclude" else 0
         error = describe_index(f"{index_name}[{fault.position}]", fault.value, index_name, fault.limit, low)
     elif fault.code == BAD_RANGE:

@@ -2,34 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ..._arrays.casts import surviving_range
 from ..._arrays.dtypes import is_extension, same_size_integer
-from ...kernels.cuda.launcher import Cast, Launcher
-from ..fields import Field, column, pack_on_host
-from .driver import Raw
+from ...kernels.cuda.launcher import Call, Launch, spread
+from ..fields import Field, Leading, New, banks, column, pack_on_host
+from .driver import Driver, Raw
 
 
 def _casts_on_gpu(dtype: np.dtype) -> bool:
     return dtype.char in "?bBhHiIlLqQefd" or dtype.name == "bfloat16"
-
-
-def _what_survives(given: np.dtype, stored: np.dtype) -> tuple[float, float, int] | None:
-    """Return `low`, `stop` and `whole` for the values that a cast keeps, or None if it keeps them all."""
-    if np.can_cast(given, stored) or (given.kind in "iu" and stored.name in ("float32", "bfloat16")):
-        return None
-    if stored.kind == "b":
-        return 0.0, 2.0, 1
-    if stored.kind in "iu":
-        return float(np.iinfo(stored).min), float(np.iinfo(stored).max + 1), 1
-    limits = (sys.modules["ml_dtypes"] if is_extension(stored) else np).finfo(stored)
-    overflow = math.ldexp(1 - float(limits.eps) / 4, limits.maxexp)  # Half a step past the largest.
-    return math.nextafter(-overflow, 0), overflow, 0
 
 
 def view(shape: tuple[int, ...], dtype: Any, array: Raw, offset: int, strides: Any = None) -> Raw:
@@ -38,18 +25,26 @@ def view(shape: tuple[int, ...], dtype: Any, array: Raw, offset: int, strides: A
     return sys.modules["cupy"].ndarray(shape, dtype, start, strides)
 
 
-class RowWriter:
-    """Used under the lock. A cast that may lose a value goes in `launcher.casts`, for the append to check."""
+class RowStager:
+    """The kernels' `plan` for some fields. They call `pack` under the lock, with the staged arrays."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher = launcher
-        self.cast_fields: dict[Field, int] = {}  # By the number that a kernel reports.
+    def __init__(
+        self, driver: Driver, cast_fields: dict[Field, int], fields: Sequence[Field], width: int
+    ) -> None:
+        self._driver, self._cast_fields, self._fields = driver, cast_fields, fields
+        self.width, self.spans = width, banks(fields)
 
-    def pack(self, fields: Sequence[Field], leaves: Sequence[Raw], count: int, width: int) -> Raw:
+    def quick(self, leaves: Sequence[Any], leading: Leading) -> None:
+        """No leaves are quicker than others."""
+
+    def stage(self, leaves: Sequence[Any], arrays: Sequence[Raw], leading: Leading, count: int) -> New:
+        return arrays, self, count, self._fields, arrays
+
+    def pack(self, source: Sequence[Raw], count: int, call: Call) -> tuple[Raw, list[Launch]]:
         """Leaves on the host share one upload, and each one on the GPU takes one copy."""
-        driver = self._launcher.driver
+        driver, checks = self._driver, []
         on_host, on_gpu = {}, {}
-        for field, leaf in zip(fields, leaves, strict=True):
+        for field, leaf in zip(self._fields, source, strict=True):
             if isinstance(leaf, np.ndarray):
                 on_host[field] = leaf
             elif leaf.dtype == field.dtype or (_casts_on_gpu(leaf.dtype) and _casts_on_gpu(field.dtype)):
@@ -57,21 +52,17 @@ class RowWriter:
             else:
                 on_host[field] = leaf.get()
         if on_host:
-            rows = driver.upload(pack_on_host(list(on_host), list(on_host.values()), count, width))
+            rows = driver.upload(pack_on_host(list(on_host), list(on_host.values()), count, self.width))
         else:
-            rows = driver.empty(count * width, np.uint8)
+            rows = driver.empty(count * self.width, np.uint8)
         for field, leaf in on_gpu.items():
-            target = column(view, rows, field, count, width)
-            if leaf.dtype != field.dtype:
-                self._note_cast(leaf, field)
-            elif is_extension(field.dtype):  # CuPy can hold these, but has no kernels for most.
-                bits = same_size_integer(field.dtype)
+            target = column(view, rows, field.packed(self.width), leaf.shape[: leaf.ndim - len(field.shape)])
+            if leaf.dtype != field.dtype and (rule := surviving_range(leaf.dtype, field.dtype)):
+                number = self._cast_fields.setdefault(field, len(self._cast_fields))
+                values = leaf.astype(np.float64, order="C", copy=False)
+                checks.append(spread("check_cast", values.size, values, values.size, *rule, number, *call))
+            elif leaf.dtype == field.dtype and is_extension(field.dtype):
+                bits = same_size_integer(field.dtype)  # CuPy can hold these, but has no kernels for most.
                 target, leaf = (view(array.shape, bits, array, 0, array.strides) for array in (target, leaf))
             driver.copy(target, leaf)
-        return rows
-
-    def _note_cast(self, leaf: Raw, field: Field) -> None:
-        rule = _what_survives(leaf.dtype, field.dtype)
-        if rule:
-            number = self.cast_fields.setdefault(field, len(self.cast_fields))
-            self._launcher.casts.append(Cast(leaf.astype(np.float64, order="C", copy=False), *rule, number))
+        return rows, checks

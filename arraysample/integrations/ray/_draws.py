@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._buffers.storage import Gather, Part, Storage
+from ..._buffers.gather import Gather, Part
+from ..._buffers.layout import Layout
 from ..._devices.backend import Backend
-from ..._samplers.results import Batch, register_with_jax
+from ..._samplers.results import Batch, register_results
 from ...kernels.shared.philox import uniform
 from ._actors import Actors
 from ._routing import Partition, group, split
@@ -70,15 +71,14 @@ def draw_items(
     return Drawn(indices, ((lightest / masses) ** beta).astype(np.float32), stamps, places, rows)
 
 
-def hand_over_batch(backend: Backend, fields: Storage | None, drawn: Drawn, shape: tuple[int, ...]) -> Batch:
+def hand_over_batch(backend: Backend, fields: Layout | None, drawn: Drawn, shape: tuple[int, ...]) -> Batch:
     """Move the rows to the device in one piece, and cut them into fields there."""
-    if backend.framework == "jax":
-        register_with_jax()
+    register_results(backend.framework)
     with backend.lock:
         data = None
         if fields is not None:
-            rows = np.concatenate([np.empty(0, np.uint8), *drawn.rows]).reshape(-1, fields.width)
-            plan = Gather(backend, backend.put(rows), [Part(field, 0, shape) for field in fields.fields])
-            data = fields.structure.build(plan.run(backend.put(drawn.places)))
+            rows = np.concatenate([np.empty(0, np.uint8), *drawn.rows])
+            plan = Gather(backend, [Part(field.packed(fields.width), 0, shape) for field in fields.fields])
+            data = fields.structure.build(plan.run(backend.put(rows), backend.put(drawn.places)))
         indices, weights, stamps = (backend.export(backend.put(array.reshape(shape))) for array in drawn[:3])
         return Batch(indices, weights, stamps, data)

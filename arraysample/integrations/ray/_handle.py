@@ -14,14 +14,15 @@ import numpy as np
 from ..._arrays.dtypes import as_dtype
 from ..._arrays.frameworks import NAMES, ArrayLike, Framework, framework_name
 from ..._arrays.host import check_holds
+from ..._buffers.layout import Layout
 from ..._buffers.replay import ReplayBuffer
-from ..._buffers.storage import Storage
 from ..._checks.arguments import Size, real_number, shape_of
 from ..._checks.inputs import Bounds, check_indices, check_values, no_mass_error
 from ..._devices.backend import Backend, Device, open_backend, values_for
 from ..._devices.cpu import CpuBackend
+from ..._devices.fields import pack_on_host
 from ..._nesting.structure import key_from_json
-from ..._samplers.prioritized import _MOST_EXPONENT
+from ..._samplers.policies import MOST_EXPONENT
 from ..._samplers.results import Batch, Draw
 from ..._state.container import PathLike
 from ..._state.shard_folder import saving
@@ -29,7 +30,7 @@ from ..._state.stream import Seed, Stream
 from ._actors import Actors, need_ray
 from ._draws import draw_items, hand_over_batch, random_fractions
 from ._routing import Partition, group
-from ._shard import WEIGHED, layout_of, settings_of, storage_for, to_wire
+from ._shard import WEIGHED, layout_from, settings_of, text_of, to_wire
 
 _HOST = CpuBackend(None)
 _PER_PROCESS = ("_backend", "_drawing", "_fields", "_writing")
@@ -107,7 +108,7 @@ class ShardedReplayBuffer:
 
     def _settle(self, device: str, framework: str | None, backend: Backend | None) -> None:
         self._device, self._framework, self._backend = device, framework, backend
-        self._fields: Storage | None = None  # With no rows: it checks and packs items.
+        self._fields: Layout | None = None  # With no rows: it checks and packs items.
         self._drawing, self._writing = threading.RLock(), threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -129,9 +130,9 @@ class ShardedReplayBuffer:
             self._backend = open_backend(self._device, framework)
         return self._backend
 
-    def _known_fields(self) -> Storage | None:
+    def _known_fields(self) -> Layout | None:
         if self._fields is None and self._layout is not None:
-            self._fields = storage_for(self._layout, _HOST, 0)
+            self._fields = layout_from(self._layout, _HOST, 0)
         return self._fields
 
     def _priorities(self, priorities: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
@@ -159,9 +160,9 @@ class ShardedReplayBuffer:
             self._layout = self._actors.call("fix_fields", {0: (None,)})[0] or self._layout
         known = self._known_fields()
         dtypes = {} if known else {key: as_dtype(name) for key, name in self._dtypes.items()}
-        fields = known or Storage.for_item(_HOST, 0, items, True, dtypes, "item")
-        leaves, count = fields.conform(fields.structure.leaves(items, "item"), True)
-        rows = _HOST.pack(fields.fields, leaves, count, fields.width).reshape(count, fields.width)
+        fields = known or Layout.for_item(_HOST, 0, items, (None,), dtypes, "item")
+        leaves, count = fields.intake.conform(fields.structure.leaves(items, "item"), (None,))
+        rows = pack_on_host(fields.fields, leaves, count, fields.width).reshape(count, fields.width)
         given = None if priorities is None else self._priorities(priorities, (count,))
         if count == 0:
             return
@@ -169,7 +170,7 @@ class ShardedReplayBuffer:
             for field in fields.fields:
                 check_holds(field.dtype, self._framework or ("numpy" if self._device == "cpu" else "cupy"))
             # Shard 0 decides between actors that offer their first items at once.
-            offered = layout_of(fields)
+            offered = text_of(fields)
             (self._layout,) = self._actors.call("fix_fields", {0: (offered,)})
             if self._layout != offered:
                 return self.extend(items, priorities)
@@ -198,7 +199,7 @@ class ShardedReplayBuffer:
         """Draw items with their importance weights, in two rounds of parallel calls."""
         need_ray()
         shape, count, width = shape_of(size)
-        beta = real_number(beta, "beta", _MOST_EXPONENT)
+        beta = real_number(beta, "beta", MOST_EXPONENT)
         backend = self._results_backend()
         with self._drawing:
             fractions = random_fractions(*self._stream.position(), count, width if stratified else 0)
@@ -210,7 +211,7 @@ class ShardedReplayBuffer:
                 floor = least if self._by_buffer else None
                 drawn = draw_items(self._actors, self._partition, fractions, totals, floor, beta)
             batch = hand_over_batch(backend, self._known_fields(), drawn, shape)
-            self._stream.counter += count
+            self._stream.advance(count)
             return batch
 
     def update(self, draw: Draw | ArrayLike, priorities: ArrayLike) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays.dtypes import as_dtype
+from ..._buffers.layout import Layout
 from ..._buffers.replay import ReplayBuffer
-from ..._buffers.storage import Storage
-from ..._devices.backend import Backend
-from ..._nesting.structure import Structure, key_from_json
+from ..._devices.backend import Backend, open_backend
+from ..._devices.fields import banks
+from ..._nesting.structure import key_from_json
 from ..._samplers.results import Draw
-from ..._state.container import read_file, write_file
+from ..._state.container import reading, write_file
 from ...kernels.shared.layout import LEAST_GAP, TOP
-from ...kernels.shared.tree import scale
+from ...kernels.shared.tree import root, scale
 
 Wire = bytes | np.ndarray
 
@@ -49,16 +49,14 @@ def parts_of_draw(reply: Wire, count: int) -> tuple[np.ndarray, ...]:
     )
 
 
-def layout_of(storage: Storage) -> str:
+def text_of(layout: Layout) -> str:
     """Return an item's containers, shapes and dtypes as text, so that a shard needs none of its classes."""
-    state = storage.snapshot(0)
-    return json.dumps([state["structure"], state["fields"]])
+    return json.dumps(list(layout.to_json().values()))
 
 
-def storage_for(layout: str, backend: Backend, capacity: int) -> Storage:
-    structure, fields = json.loads(layout)
-    leaves = [(tuple(field["shape"]), as_dtype(field["dtype"])) for field in fields]
-    return Storage(backend, capacity, Structure.from_json(structure), leaves, "item")
+def layout_from(text: str, backend: Backend, capacity: int) -> Layout:
+    structure, fields = json.loads(text)
+    return Layout.from_json(backend, capacity, {"structure": structure, "fields": fields}, "item")
 
 
 def settings_of(buffer: ReplayBuffer) -> dict[str, Any]:
@@ -87,16 +85,18 @@ class Shard:
     def load(self, path: str) -> dict[str, Any]:
         if not os.path.isfile(path):
             raise _unseen(path)
-        return self._hold(read_file(path, [ReplayBuffer], "cpu", "numpy"))
+        with reading(path, [ReplayBuffer]) as (_, state):
+            return self._hold(ReplayBuffer._from_state(state, open_backend("cpu", None)))
 
     def _hold(self, buffer: ReplayBuffer) -> dict[str, Any]:
         self._buffer = buffer
-        self._layout = None if buffer._storage is None else layout_of(buffer._storage)
+        self._policy, _, self._ring = buffer._state
+        self._layout = self._ring.layout and text_of(self._ring.layout)
         return {
             "capacity": buffer.capacity,
             "settings": settings_of(buffer),
             "layout": self._layout,
-            "highest": buffer._bounds.high,
+            "highest": self._policy.bounds.high,
             "top": self._exchange_top(0.0),
         }
 
@@ -112,27 +112,30 @@ class Shard:
         """Adopt `layout` unless there is one already, and return the one in force."""
         buffer = self._buffer
         if self._layout is None and layout is not None:
-            buffer._storage = storage_for(layout, buffer._backend, buffer.capacity)
+            self._ring.fix(layout_from(layout, buffer._backend, buffer.capacity))
             self._layout = layout
         return self._layout
 
     def _exchange_top(self, top: float) -> float:
-        words = self._buffer._nodes.meta.view(np.float64)
+        words = self._policy.meta.view(np.float64)
         words[TOP] = top = max(top, words.item(TOP))
         return top
 
     def _total_and_least(self) -> list[float]:
         """The least positive mass is kept only for `normalize="buffer"`, which alone uses it."""
-        nodes = self._buffer._nodes
-        return [nodes.values.item(nodes.root), nodes.values.item(nodes.root + nodes.meta[LEAST_GAP])]
+        nodes, meta = self._policy.nodes, self._policy.meta
+        return [nodes.item(root(meta)), nodes.item(root(meta) + meta[LEAST_GAP])]
 
     def extend(self, top: float, layout: str, rows: Wire, priorities: Wire | None) -> float:
         self.fix_fields(layout)
         self._exchange_top(top)
-        storage = self._buffer._storage
-        assert storage is not None
+        fields, width = self._ring.layout.fields, self._ring.layout.width
+        source = bytes(rows)
+        plan = np.array(
+            [(at, stride, size, offset, width, 0) for at, stride, offset, size in banks(fields)], np.int64
+        )
         given = None if priorities is None else _from_wire(priorities, np.float64)
-        self._buffer._append(storage, _from_wire(rows, np.uint8), given)
+        self._ring.append(self._policy, (source, plan.reshape(-1, 6), len(source) // width, (), ()), given)
         return self._exchange_top(top)
 
     def update(self, top: float, slots: Wire, stamps: Wire | None, priorities: Wire) -> float:
@@ -148,17 +151,19 @@ class Shard:
 
     def draw(self, fractions: Wire) -> Wire | None:
         """The second round: return the items at these fractions of the total, or None if that is now 0."""
-        buffer, nodes = self._buffer, self._buffer._nodes
+        policy, ring = self._policy, self._ring
         total, least = self._total_and_least()
-        if total == 0 or buffer._storage is None:
+        if total == 0 or ring.layout is None:
             return None
         points = np.frombuffer(fractions, np.float64)
-        count, width = len(points), buffer._storage.width
-        reply = np.empty(16 + count * (20 + width), np.uint8)
+        count, width = len(points), ring.layout.width
+        reply = np.zeros(16 + count * (20 + width), np.uint8)
         sums, slots, masses, stamps, rows = parts_of_draw(reply, count)
         # A plain product rounds unfairly among denormals.
         targets = points * total if total > _DENORMAL else np.array([scale(x, total) for x in points])
-        buffer._backend.kernels.search(nodes.values, nodes.meta, targets, slots)
-        sums[:], masses[:], stamps[:] = (total, least), nodes.values[slots], buffer._stamps[slots]
-        buffer._storage.rows.take(slots, 0, rows.reshape(count, width), "clip")  # "raise" copies twice.
+        policy.backend.kernels.search(policy.nodes, policy.meta, targets, slots)
+        sums[:], masses[:], stamps[:] = (total, least), policy.nodes[slots], policy.stamps[slots]
+        for at, stride, offset, size in banks(ring.layout.fields):
+            bank = np.ndarray((ring.capacity, size), np.uint8, ring.rows, at, (stride, 1))
+            rows.reshape(count, width)[:, offset : offset + size] = bank[slots]
         return to_wire(reply)

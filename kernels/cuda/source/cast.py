@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ...shared.layout import BAD_CAST
 from ...shared.power import bits_of
-from ..protocol import BAD_CAST
 from .common import Floats, Floats32, Ints, kernel, reject, thread, threads
 
 

@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import math
-
-from numba import cuda
-
 from ...shared import shared
-from ...shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, CAPACITY, DEPTH, LEAST_GAP, NO_MASS
+from ...shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, CAPACITY, DEPTH, NO_MASS
 from ...shared.philox import uniform
-from ...shared.power import bits_of, float_of, power
+from ...shared.power import bits_of
 from ...shared.tree import bad_index, bad_range, bad_value, descend, reduce_range, root, scale, stratify
-from ..protocol import LEAST
-from .common import Floats, Floats32, Ints, Ints32, atomic_min, kernel, reject, thread, threads
+from .common import Floats, Ints, kernel, reject, thread, threads
 
 
 @kernel
@@ -100,47 +95,3 @@ def sample(
         reject((status, report, ticket), NO_MASS, 0, 0, 0)
     for j in range(thread(), count, threads()):
         out[j] = draw_leaf(nodes, meta, key, counter, 0, strata, j)
-
-
-@kernel
-def draw_slots(
-    nodes: Floats,
-    meta: Ints,
-    stamps: Ints32,
-    key: int,
-    counter: int,
-    strata: int,
-    beta: float,
-    count: int,
-    indices: Ints,
-    weights: Floats32,
-    drawn: Ints32,
-    status: Ints,
-    report: Ints,
-    ticket: int,
-) -> None:
-    """Draw slots with their stamps, and lower `status[LEAST]` to the mass whose weight is 1.
-
-    A single block also resets that word first and computes the weights last. Many blocks cannot wait
-    for each other, so for them the caller does both.
-    """
-    alone = cuda.gridDim.x == 1
-    empty = nodes[root(meta)] == 0.0
-    if thread() == 0 and empty:
-        reject((status, report, ticket), NO_MASS, 0, 0, 0)
-    if thread() == 0 and alone:
-        status[LEAST] = bits_of(math.inf)
-    cuda.syncthreads()
-
-    least = nodes[root(meta) + meta[LEAST_GAP]] if meta[LEAST_GAP] else math.inf
-    for j in range(thread(), count, threads()):
-        slot = draw_leaf(nodes, meta, key, counter, 0, strata, j)
-        indices[j] = slot
-        # No update accepts the stamp 0, so a rejected draw can do no harm.
-        drawn[j] = 0 if empty else stamps[slot]
-        least = min(least, nodes[slot])
-    atomic_min(status, LEAST, bits_of(least))
-    cuda.syncthreads()
-
-    for j in range(thread(), count if alone else 0, threads()):
-        weights[j] = 0.0 if empty else power(float_of(status[LEAST]) / nodes[indices[j]], beta)

@@ -7,14 +7,15 @@ from numba import cuda
 
 from ...shared import shared
 from ...shared.layout import (
+    ALPHA,
     BAD_INDEX,
     BAD_VALUE,
     CAPACITY,
-    CURSOR,
     DEPTH,
+    EPS,
     FAN,
     FAN_BITS,
-    FILLED,
+    HIGH,
     LEAST_GAP,
     NONZERO,
     OFFSETS,
@@ -24,7 +25,9 @@ from ...shared.layout import (
     USED,
 )
 from ...shared.power import bits_of, float_of
-from ...shared.priority import accepts_update, mass_of, next_serial
+from ...shared.priority import accepts_update, mass_of, serial_after
+from ...shared.ring import advanced
+from ...shared.trajectory import SLOT_BITS, SLOT_MASK
 from ...shared.tree import bad_index, bad_value, group_least, group_value, identity
 from ..protocol import ADD, AT_CURSOR, CHANGED, CHECK, CLAIM, LISTED, REFRESH, REJECTED, SET, STORE, UPDATE
 from .common import (
@@ -46,8 +49,8 @@ def _slot(meta: Ints, batch: tuple, j: int) -> int:
     """Return the slot of entry j, or -1 for padding among changes."""
     source, indices, _ = batch
     if source == AT_CURSOR:
-        return (meta[CURSOR] + j) % meta[CAPACITY]
-    return indices[j] >> 1 if source == CHANGED else indices[j]
+        return (indices[0] + j) % meta[CAPACITY]
+    return indices[j] & SLOT_MASK if source == CHANGED and indices[j] >= 0 else indices[j]
 
 
 @shared
@@ -100,21 +103,11 @@ def _claim(meta: Ints, owners: Ints32, action: int, batch: tuple, values: tuple,
             top = max(top, bits_of(_value(values, j)))
     if top:
         atomic_max(meta, TOP, top)
-    if action == ADD and thread() == 0:
-        meta[SERIAL] = next_serial(meta[SERIAL])
 
 
 @shared
 def _store(
-    nodes: Floats,
-    meta: Ints,
-    owners: Ints32,
-    stamps: Ints32,
-    action: int,
-    batch: tuple,
-    values: tuple,
-    alpha: float,
-    eps: float,
+    nodes: Floats, meta: Ints, owners: Ints32, stamps: Ints32, action: int, batch: tuple, values: tuple
 ) -> None:
     source, indices, count = batch
     nonzero = used = 0
@@ -123,15 +116,22 @@ def _store(
         if slot < 0 or owners[slot] != j + 1:
             continue
         owners[slot] = 0
-        enters = action == ADD and (source != CHANGED or indices[j] & 1 == 1)
-        leaf = _value(values, j) if values[0] else float_of(meta[TOP])
-        if action != SET:
-            leaf = mass_of(leaf, alpha, eps) if enters or action == UPDATE else 0.0
-        nonzero += int(leaf > 0.0) - int(nodes[slot] > 0.0)
-        nodes[slot] = leaf
+        stamp = 0
+        if action == ADD:
+            stamp = indices[j] >> SLOT_BITS if source == CHANGED else serial_after(meta[SERIAL], 1)
+        if meta[DEPTH]:
+            leaf = _value(values, j) if values[0] else float_of(meta[TOP])
+            if action != SET:
+                leaf = (
+                    mass_of(leaf, float_of(meta[ALPHA]), float_of(meta[EPS]))
+                    if stamp or action == UPDATE
+                    else 0.0
+                )
+            nonzero += int(leaf > 0.0) - int(nodes[slot] > 0.0)
+            nodes[slot] = leaf
         if action != SET and action != UPDATE:
-            used += int(enters) - int(stamps[slot] != 0)
-            stamps[slot] = meta[SERIAL] if enters else 0
+            used += int(stamp != 0) - int(stamps[slot] != 0)
+            stamps[slot] = stamp
     if nonzero:
         atomic_add(meta, NONZERO, nonzero)
     if used:
@@ -155,38 +155,44 @@ def write(
     narrow_values: Floats32,
     low: float,
     high: float,
-    alpha: float,
-    eps: float,
-    advance: int,
+    serials: int,
     status: Ints,
     report: Ints,
     ticket: int,
     first_phase: int,
     last_phase: int,
 ) -> None:
-    """Apply a batch entirely or not at all, then move a ring's cursor by `advance`.
+    """Apply a batch entirely or not at all, then use up `serials` stamps and move a ring's cursor.
 
     Each phase must be complete before the next begins. So a launch is either one block that runs many
     phases, or many blocks that run one. `owners` is all zero between calls. `value_size` is that of
-    the values in bytes, and 0 if there are none.
+    the values in bytes, and 0 if there are none. `high` bounds a plain tree's values; a policy has its own.
     """
     batch = (source, indices, count)
     values = (value_size, wide_values, narrow_values)
     final_phase = REFRESH + meta[DEPTH]
     for phase in range(first_phase, min(last_phase, final_phase) + 1):
         if phase == CHECK:
-            _check(meta, batch, values, low, high, (status, report, ticket))
+            _check(
+                meta,
+                batch,
+                values,
+                low,
+                high if action == SET else float_of(meta[HIGH]),
+                (status, report, ticket),
+            )
         elif phase <= max(first_phase, CLAIM) and status[REJECTED] == ticket:
             return
         elif phase == CLAIM:
             _claim(meta, owners, action, batch, values, (stamps, drawn, has_drawn))
         elif phase == STORE:
-            _store(nodes, meta, owners, stamps, action, batch, values, alpha, eps)
+            _store(nodes, meta, owners, stamps, action, batch, values)
         elif phase < final_phase:
             refresh_level(nodes, meta, phase - REFRESH, batch)
-        elif advance and thread() == 0:
-            meta[CURSOR] = (meta[CURSOR] + advance) % meta[CAPACITY]
-            meta[FILLED] = min(meta[FILLED] + advance, meta[CAPACITY])
+        elif serials and thread() == 0:
+            meta[SERIAL] = serial_after(meta[SERIAL], serials)
+            if source == AT_CURSOR:
+                indices[0] = advanced(indices[0], count, meta[CAPACITY])
         cuda.syncthreads()
 
 
