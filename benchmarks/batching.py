@@ -23,7 +23,7 @@ from benchmarks.timing import duration, print_header, print_row, race
 
 BATCH = 256
 LOADER_BATCHES = 16
-LEVEL = 0.95  # Two runs of one function differ by this much.
+LEVEL = 0.95  # The least ratio that counts as level.
 PAD = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 Dialogue = list[list[int]]
@@ -148,9 +148,12 @@ def print_tensors() -> None:
         "float32, whole numbers": lambda values: torch.tensor(values.round(), dtype=torch.float32),
         "int64": lambda values: torch.tensor(values.round(), dtype=torch.int64),
     }
-    for count, shape, kind in product((32, BATCH), ((), (17,), (512,), (3, 32, 32)), kinds):
+    for count, shape, kind in product((32, BATCH), ((), (17,), (3, 32, 32)), kinds):
         items = [(kinds[kind](np.array(rng.random(shape) * 255)), row % 10) for row in range(count)]
         print_row(f"{count} of shape {shape}, {kind}", race_collate(items, turn=0.004), LEVEL)
+    for kind, make in kinds.items():
+        items = list(make(rng.random((BATCH, 17)) * 255))
+        print_row(f"{BATCH} of shape (17,), {kind}, without labels", race_collate(items, turn=0.004), LEVEL)
 
 
 def race_packing(dialogues: list[Dialogue]) -> dict[str, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -44,6 +44,11 @@ class Origin(NamedTuple):
         return Origin(name, self.shape_remedy, self.type_remedy)
 
 
+def types_of(values: Sequence[object]) -> set[type]:
+    first = type(values[0])  # Counting takes two thirds of the time of filling a set.
+    return {first} if countOf(map(type, values), first) == len(values) else set(map(type, values))
+
+
 def is_leaf(value: object) -> bool:
     """Whether `value` is a number or an array."""
     return isinstance(value, (int, float, complex, np.generic)) or find_table(value) is not None
@@ -81,7 +86,7 @@ def stack(values: Sequence[ArrayLike], origin: Origin) -> Array:
     """Stack numbers, strings, arrays or evenly nested lists of them along a new first axis."""
     if not values:
         return np.empty(0, np.int64)
-    types = set(map(type, values))
+    types = types_of(values)
     if types <= PYTHON_NUMBERS or not any(issubclass(cls, (list, tuple)) for cls in types):
         text = isinstance(values[0], str) and all(issubclass(cls, str) for cls in types)
         return np.array(values) if text else stack_leaves(values, types, origin)

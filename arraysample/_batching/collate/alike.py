@@ -12,7 +12,6 @@ import numpy as np
 from ..._arrays.frameworks import Array
 
 _DTYPES = {bool: np.dtype(bool), int: np.dtype(np.int64), float: np.dtype(float)}
-_MANY = 64  # From this many tensors on, it is quicker to look at their stack than at each one's dtype.
 
 
 def stack_alike(values: Sequence[Any]) -> Array | None:
@@ -27,24 +26,30 @@ def stack_alike(values: Sequence[Any]) -> Array | None:
     torch = sys.modules.get("torch")
     if torch is None or cls is not torch.Tensor:
         return None
+    # torch checks types and shapes itself. It promotes as NumPy does, except that it fits integers into a
+    # float type that is too narrow for them.
+    first, dtype = values[0], values[0].dtype
+    safe = dtype is torch.float64 or not (dtype.is_floating_point or dtype.is_complex)
+    # For many small tensors it is quicker to look at their stack than at each one's dtype.
+    look = dtype is torch.float32 and len(values) >= 64 and 0 < first.numel() <= 256 and first.is_cpu
     try:
-        # torch checks types and shapes itself. It promotes as NumPy does, except that it fits integers into
-        # a float type that is too narrow for them.
+        if not (safe or look or _have_one_dtype(values)):
+            return None
         result = torch.stack(values)
-        dtype = result.dtype
-        if dtype is torch.float32:
-            if len(values) >= _MANY and result.is_cpu and _start_with_fractions(result.numpy(force=True)):
-                return result
-        elif dtype is torch.float64 or not (dtype.is_floating_point or dtype.is_complex):
-            return result
-    except (RuntimeError, TypeError):
+        if look and not (_start_with_fractions(result.numpy(force=True)) or _have_one_dtype(values)):
+            return None
+    except (AttributeError, RuntimeError, TypeError):
         return None
-    return result if [value.dtype for value in values].count(dtype) == len(values) else None
+    return result if result.dtype is dtype else None
+
+
+def _have_one_dtype(tensors: Sequence[Array]) -> bool:
+    return [tensor.dtype for tensor in tensors].count(tensors[0].dtype) == len(tensors)
 
 
 def _start_with_fractions(rows: np.ndarray) -> bool:
     """Whether no row can have come from integers. Reading each dtype adds 45% to stacking small tensors."""
-    if not rows.size or rows.item(0).is_integer():
+    if rows.item(0).is_integer():
         return False
     firsts = rows.ravel()[:: rows.size // len(rows)]
     return not np.count_nonzero(np.trunc(firsts) == firsts)

@@ -42,7 +42,7 @@ def kinds_of(values: Sequence[Any], types: set[type]) -> set[Kind]:
     return set(map(kind_of, dict(zip(map(type, values), values, strict=True)).values()))
 
 
-def columns_of(values: Sequence[Any], types: set[type]) -> dict[Hashable, Sequence[Any]] | None:
+def columns_of(values: Sequence[Any], types: set[type]) -> Mapping[Hashable, Sequence[Any]] | None:
     """Return each key's values in containers of one kind, or None if their keys or lengths differ."""
     first = values[0]
     if not types <= _PLAIN_DICTS and not isinstance(first, (list, tuple)):
@@ -56,7 +56,7 @@ def columns_of(values: Sequence[Any], types: set[type]) -> dict[Hashable, Sequen
         columns = {key: [value[key] for value in values] for key in values[0]}
     except (KeyError, ValueError):
         return None
-    return columns if sum(map(len, values)) == len(columns) * len(values) else None  # type: ignore[return-value]
+    return columns if sum(map(len, values)) == len(columns) * len(values) else None
 
 
 def _as_dict(container: object) -> dict[Any, Any]:

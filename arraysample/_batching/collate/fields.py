@@ -12,7 +12,7 @@ from ..._arrays.frameworks import Array
 from ..._arrays.native import place, reshape, spread
 from ..._nesting.containers import check_depth, rebuild
 from ..sequences import Padded
-from ..stacking import Origin, concatenate, is_leaf, lengths_of, shape_of, stack_leaves
+from ..stacking import Origin, concatenate, is_leaf, lengths_of, shape_of, stack_leaves, types_of
 from .alike import stack_alike
 from .columns import PerItem, columns_of, described, kinds_of, refuse_kinds, refuse_members
 from .names import names_of
@@ -39,7 +39,7 @@ class Collator:
 
     def examine(self, values: Sequence[Any], origin: Origin, depth: int, dtype: np.dtype | None) -> Any:
         """Collate a field that `stack_alike` cannot. `dtype` is the one that the field was given."""
-        types = set(map(type, values))
+        types = types_of(values)
         kinds = kinds_of(values, types)
         if len(kinds) > 1 or None in kinds:
             if self.keep_ragged and ("none" in kinds or None not in kinds):

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._checks.arguments import Integer, item_count, one_of
-from ..plans import padding_mask
 from ..stacking import Origin
 
 
@@ -30,13 +29,12 @@ class Padding(NamedTuple):
 
     def mask(self, lengths: np.ndarray, origin: Origin) -> np.ndarray:
         """Return `[B, L]`, true where each item's rows go."""
-        if self.length is None:
-            mask = padding_mask(lengths, self.multiple)
-        elif (longest := lengths.max()) > self.length:
+        longest = lengths.item(index := lengths.argmax())
+        width = self.length or -(-longest // self.multiple) * self.multiple
+        if longest > width:
             raise ValueError(
-                f"{origin.name(int(lengths.argmax()))} has length {longest} but pad_length is {self.length}. "
+                f"{origin.name(int(index))} has length {longest} but pad_length is {width}. "
                 "Nothing is cut: shorten the item, or raise pad_length."
             )
-        else:
-            mask = np.arange(self.length) < lengths[:, None]
-        return mask[:, ::-1].copy() if self.left else mask
+        positions = np.arange(width)
+        return (positions[::-1] if self.left else positions) < lengths[:, None]
