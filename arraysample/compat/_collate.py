@@ -13,7 +13,7 @@ from .._arrays.host import PYTHON_NUMBERS
 from .._arrays.interop import convert
 from .._arrays.native import reshape
 from .._batching.collate.api import checked_items
-from .._batching.collate.columns import PerItem, kind_of, refuse_members
+from .._batching.collate.columns import PerItem, kind_of, part_of, refuse_members
 from .._batching.collate.fields import Collator
 from .._batching.collate.inverse import Splitter
 from .._batching.collate.names import field_names
@@ -127,5 +127,6 @@ class _Splitter(Splitter):
     def rows(self, array: Array) -> Sequence[Array]:
         return rows_of(reshape(array, (array.shape[0], 1)) if len(array.shape) == 1 else array)
 
-    def rebuild(self, like: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-        return tuple(children) if kind_of(like) == "sequence" else super().rebuild(like, keys, children)
+    @staticmethod
+    def rebuild(whole: object, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+        return tuple(children) if kind_of(whole) == "sequence" else part_of(whole, keys, children)

@@ -62,11 +62,11 @@ class Box:
 def test_other_attributes_are_right_for_every_item_or_absent(function, cls):
     items = [cls(x=row) for row in ROWS]
     items[0].tag = items[1].tag = "same"
-    assert function(items).tag == "same"
+    assert [item.tag for item in decollate(function(items))] == ["same", "same"]
     items[1].tag = "other"
     batch = function(items)
     assert type(batch) is cls and not hasattr(batch, "tag")
-    batch.tag = "of the whole batch"
+    batch.tag = ["same", "other"]
     assert not any(hasattr(item, "tag") for item in decollate(batch))
 
 

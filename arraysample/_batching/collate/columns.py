@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from ..._nesting.containers import is_dataclass, is_namedtuple, is_pandas, members
+from ..._nesting.containers import is_dataclass, is_namedtuple, is_pandas, members, rebuild
 from ..stacking import Origin, check_same, is_leaf
 
 Kind = str | type | None
@@ -62,6 +62,13 @@ def columns_of(values: Sequence[Any], types: set[type]) -> Mapping[Hashable, Seq
 def _as_dict(container: object) -> dict[Any, Any]:
     """A lookup could add a key to a defaultdict, and a TensorDict's length and iteration go by its rows."""
     return dict(zip(*members(container), strict=True))  # type: ignore[misc]
+
+
+def part_of(whole: object, keys: Sequence[Any], children: Sequence[Any]) -> Any:
+    """Return one row of a container. Its attributes carry over only if they cannot describe its rows."""
+    extras = [value for name, value in getattr(whole, "__dict__", {}).items() if name not in keys]
+    carry = extras and all(value is None or isinstance(value, (str, bool)) for value in extras)
+    return rebuild(whole, keys, children, [whole] if carry else ())
 
 
 def refuse_members(values: Sequence[Any], origin: Origin) -> NoReturn:

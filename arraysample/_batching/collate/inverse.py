@@ -11,11 +11,11 @@ import numpy as np
 from ..._arrays.frameworks import Array
 from ..._arrays.host import to_numpy
 from ..._arrays.native import reshape, take
-from ..._nesting.containers import check_depth, members, rebuild, step
+from ..._nesting.containers import check_depth, members, step
 from ..plans import offsets_of
 from ..sequences import Padded
 from ..stacking import is_leaf, rows_of, shape_of
-from .columns import PerItem, described, remedy_for
+from .columns import PerItem, described, part_of, remedy_for
 from .names import Names, field_names, names_of
 
 
@@ -41,6 +41,8 @@ def decollate(batch: Any, keep: Names = ()) -> list[Any]:
 class Splitter:
     """Finds each field's rows, and checks that their counts agree before any item is built."""
 
+    rebuild = staticmethod(part_of)
+
     def __init__(self, keep: frozenset[Hashable]) -> None:
         self._keep = keep
         self._first: tuple[int, str] | None = None
@@ -53,9 +55,6 @@ class Splitter:
 
     def rows(self, array: Array) -> Sequence[Array]:
         return rows_of(array)
-
-    def rebuild(self, like: object, keys: Sequence[Any], children: Sequence[Any]) -> Any:
-        return rebuild(like, keys, children)
 
     def _parts(self, value: Any, path: str, depth: int) -> Iterable[Any]:
         """Return each item's part of a field, without end if the field does not tell their number."""

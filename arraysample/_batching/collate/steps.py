@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._nesting.containers import check_depth, members, rebuild
+from ..._nesting.containers import check_depth, members
 from ..stacking import Origin, chain, is_leaf, rows_of, shape_of
-from .columns import Kind, PerItem, kind_of, kinds_of, remedy_for
+from .columns import Kind, PerItem, kind_of, kinds_of, part_of, remedy_for
 from .fields import Collator
 
 
@@ -91,4 +91,4 @@ def _steps_of(value: Any, origin: Origin, index: int, depth: int) -> Sequence[An
         raise ValueError(
             f"The fields of {origin.name(index)} have {list(map(len, columns))} steps. Give them one length."
         )
-    return [rebuild(value, parts[0], step) for step in zip(*columns, strict=True)]
+    return [part_of(value, parts[0], step) for step in zip(*columns, strict=True)]
