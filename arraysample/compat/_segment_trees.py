@@ -26,7 +26,6 @@ _KERNELS = (
     ((torch.min, torch.minimum), MinTree, "min"),
     ((torch.max, torch.maximum), MaxTree, "max"),
 )
-_EXACT_INTEGERS = 2**53
 
 
 class SegmentTree(torch.nn.Module):
@@ -116,7 +115,7 @@ class SegmentTree(torch.nn.Module):
 
     def _suits_kernels(self, values: torch.Tensor) -> bool:
         """Whether the core holds these exactly. It keeps float64, and sums only non-negative numbers."""
-        if values.is_complex() or (values.dtype == torch.int64 and _too_wide(values)):
+        if values.is_complex() or _too_wide(values):
             return False
         return self._op not in _KERNELS[0][0] or bool(((values >= 0) & values.isfinite()).all())
 
@@ -208,10 +207,8 @@ class SumSegmentTree(SegmentTree):
 
     def _suits_kernels(self, values: torch.Tensor) -> bool:
         # Only the core can search, so what it cannot hold is an error here.
-        if values.dtype == torch.int64 and _too_wide(values):
-            raise ValueError(
-                "values holds an integer past 2**53, which the sums cannot keep. Scale them down."
-            )
+        if _too_wide(values):
+            raise ValueError("values holds an integer past 2**53, which the sums cannot keep. Scale it down.")
         return True
 
 
@@ -259,5 +256,5 @@ for _cls in (SegmentTree, SumSegmentTree, MinSegmentTree, MaxSegmentTree):
     _cls.__module__ = __package__  # So that what is stored names no private module.
 
 
-def _too_wide(integers: torch.Tensor) -> bool:
-    return bool(((integers > _EXACT_INTEGERS) | (integers < -_EXACT_INTEGERS)).any())
+def _too_wide(values: torch.Tensor) -> bool:
+    return values.dtype == torch.int64 and bool(((values > 2**53) | (values < -(2**53))).any())

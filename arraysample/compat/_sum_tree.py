@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -121,11 +122,11 @@ class _Parents(Sequence):
     def __len__(self) -> int:
         return max(1, (len(self._tree) - 1).bit_length())
 
-    def __getitem__(self, index: int | slice) -> Array:
-        level = range(len(self))[index]
-        if isinstance(level, range):
-            return [self[each] for each in level]
-        return place(self.sums(level, np.arange(self.width(level))), self._like)
+    def __getitem__(self, level: int | slice) -> Any:
+        chosen = range(len(self))[level]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        return place(self.sums(chosen, np.arange(self.width(chosen))), self._like)
 
     def width(self, level: int) -> int:
         return -(-len(self._tree) >> (level + 1))

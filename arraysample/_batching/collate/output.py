@@ -92,9 +92,7 @@ def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:
 
 def _torch_can_place(device: Device) -> bool:
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(device, (str, torch.device)):
-        return False
     match = re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device))
-    if match is None:
+    if not (torch and match and isinstance(device, (str, torch.device))):
         return False
     return match[1] == "cpu" or (torch.cuda.is_available() and int(match[2] or 0) < torch.cuda.device_count())
