@@ -15,24 +15,9 @@ from tensordict import TensorDict
 
 from arraysample import ReplayBuffer, TrajectoryBuffer
 from benchmarks.timing import Fed, print_header, print_row, race
+from benchmarks.workloads import ALPHA, BETA, Data, feed, rng, transitions
 
-ALPHA, BETA = 0.6, 0.4
-rng = np.random.default_rng(0)
-
-Data = dict[str, np.ndarray]
 Step = Callable[[np.ndarray], object]  # Takes the new priorities, whose length is the batch size.
-
-
-def transitions(count: int) -> Data:
-    shapes = {"obs": (17,), "act": (6,), "rew": (), "obs_next": (17,)}
-    return {
-        **{name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()},
-        "done": rng.random(count) < 0.01,
-    }
-
-
-def feed(batch: int, wrap: Callable = np.asarray) -> Callable:
-    return lambda calls: [(wrap(row),) for row in rng.random((calls, batch), np.float32) + np.float32(0.01)]
 
 
 def our_buffer(data: Data, framework: str | None = None) -> ReplayBuffer:

@@ -1,0 +1,25 @@
+"""The items and priorities that the replay benchmarks share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+MILLION = 10**6
+ALPHA, BETA = 0.6, 0.4
+rng = np.random.default_rng(0)
+
+Data = dict[str, np.ndarray]
+
+
+def transitions(count: int) -> Data:
+    shapes = {"obs": (17,), "act": (6,), "rew": (), "obs_next": (17,)}
+    return {
+        **{name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()},
+        "done": rng.random(count) < 0.01,
+    }
+
+
+def feed(batch: int, wrap: Callable = np.asarray) -> Callable:
+    return lambda calls: [(wrap(row),) for row in rng.random((calls, batch), np.float32) + np.float32(0.01)]
