@@ -92,7 +92,11 @@ def as_steps(data: Data, envs: int) -> tuple[Data, np.ndarray]:
 def reads(data: Data) -> None:
     print_header("Reading stored items")
     buffer, every = full({name: values[:100_000] for name, values in data.items()}), np.arange(100_000)
-    print_row("`buffer[:]`, 100,000 items", race({"ours": lambda: buffer[:], "index array": lambda: buffer[every]}), 1)
+    print_row(
+        "`buffer[:]`, 100,000 items",
+        race({"ours": lambda: buffer[:], "index array": lambda: buffer[every]}),
+        1,
+    )
     small = {"rew": data["rew"][:100_000], "act": data["act"][:100_000]}
     plain, beside = full(small), full(small | {"image": np.ones((100_000, 84, 84), np.uint8)})
 
@@ -115,13 +119,17 @@ def against_the_release(data: Data) -> None:
         times = race({"ours": Fed(step(ours), feed(size)), released.COMMIT: Fed(step(theirs), feed(size))})
         print_row(f"Prioritized replay step, batch {size}", times, target)
     item = {name: values[0].copy() for name, values in data.items()}
-    print_row("One `add`", race({"ours": lambda: ours.add(item), released.COMMIT: lambda: theirs.add(item)}), 0.97)
+    print_row(
+        "One `add`", race({"ours": lambda: ours.add(item), released.COMMIT: lambda: theirs.add(item)}), 0.97
+    )
 
 
 def memory(data: Data) -> None:
     tracemalloc.start()
     buffer = full(data, prioritized=False)
-    beyond = (tracemalloc.get_traced_memory()[0] - sum(values.nbytes for values in data.values())) / len(buffer)
+    beyond = (tracemalloc.get_traced_memory()[0] - sum(values.nbytes for values in data.values())) / len(
+        buffer
+    )
     tracemalloc.stop()
     print(f"\nA uniform buffer holds {beyond:.1f} bytes an item beyond the items (target: at most 8).")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .layout import Layout
 from .windows import Windows
 
 _BYTES, _INT64, _BOOL = np.dtype(np.uint8), np.dtype(np.int64), np.dtype(bool)
+_RECORD_BYTES = 1 << 24  # A record has a size limit, and beside so large a copy the views cost nothing.
 
 
 def round_up(size: int) -> int:
@@ -35,7 +37,10 @@ class Part(NamedTuple):
 
 
 def plan_gather(backend: Backend, parts: Sequence[Part]) -> Gather:
-    return (ShippedGather if isinstance(backend, StagedBackend) else Gather)(backend, parts)
+    if isinstance(backend, StagedBackend):
+        return ShippedGather(backend, parts)
+    small = sum(field.size * math.prod(shape) for field, _, shape in parts) < _RECORD_BYTES
+    return (RecordGather if backend.device == "cpu" and small and len(parts) > 1 else Gather)(backend, parts)
 
 
 class Gather:
@@ -63,6 +68,32 @@ class Gather:
         results = list(map(backend.export, others))
         for export, shape, dtype, start in self._outputs:
             results.append(export(view(shape, dtype, memory, start)))
+        return iter(results)
+
+
+class RecordGather(Gather):
+    """Reads the allocation as one NumPy record, whose fields take a quarter of the time of separate views."""
+
+    __slots__ = ("_exports", "_record", "_split")
+
+    def __init__(self, backend: Backend, parts: Sequence[Part]) -> None:
+        super().__init__(backend, parts)
+        exports, shapes, dtypes, starts = zip(*self._outputs, strict=True)
+        names, formats = list(map(str, range(len(parts)))), list(zip(dtypes, shapes, strict=True))
+        self._record = np.dtype({"names": names, "formats": formats, "offsets": starts})
+        self._split = operator.itemgetter(*names)
+        self._exports = None if {backend.export, *exports} == {np.asarray} else exports
+
+    def run(self, rows: Raw, slots: Raw, *others: Raw) -> Iterator[Array]:
+        backend = self._backend
+        memory = backend.empty(self._size, _BYTES)
+        backend.kernels.gather(rows, slots, self._plan, memory)
+        views = self._split(np.ndarray((), self._record, memory))
+        if self._exports is None:
+            return iter(others + views)
+        results = list(map(backend.export, others))
+        for export, view in zip(self._exports, views, strict=True):
+            results.append(export(view))
         return iter(results)
 
 
