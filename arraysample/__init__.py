@@ -10,10 +10,11 @@ from ._batching.sequences import Packed, Padded, Sequences
 from ._buffers.replay import ReplayBuffer
 from ._buffers.trajectory import TrajectoryBuffer
 from ._checkpoint import attach, load, save
-from ._samplers.alias import AliasSampler, RowSampler
+from ._samplers.alias import AliasSampler
 from ._samplers.choice import choice
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.results import Batch, Draw
+from ._samplers.rows import RowSampler
 from ._samplers.trees import MaxTree, MinTree, SumTree
 
 __all__ = [

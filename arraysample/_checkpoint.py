@@ -12,8 +12,9 @@ from ._buffers.replay import ReplayBuffer
 from ._buffers.trajectory import TrajectoryBuffer
 from ._devices.backend import Device
 from ._devices.staged import open_storage
-from ._samplers.alias import AliasSampler, RowSampler
+from ._samplers.alias import AliasSampler
 from ._samplers.prioritized import PrioritizedSampler
+from ._samplers.rows import RowSampler
 from ._samplers.trees import MaxTree, MinTree, SumTree
 from ._state.container import PathLike, reading, saved_framework, write_file
 from ._state.shard_folder import read_folder

@@ -1,4 +1,4 @@
-"""Samplers for weights that do not change."""
+"""`AliasSampler`, and the alias tables that it shares with `RowSampler`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,11 @@ from .._checks.inputs import (
     check_item_limit,
     first_of,
     host_floats,
-    host_integers,
     index_error,
     value_error,
     weight_bounds,
 )
-from .._devices.backend import Backend, Device, broadcast, open_backend
+from .._devices.backend import Backend, Device, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
 from ..kernels.cpu.alias_table import build_alias
@@ -78,6 +77,12 @@ class AliasState:
 class AliasSampler(Seeded):
     """Draws from fixed 1-D `weights` in O(1) each, within 2**-30 of them in total variation.
 
+    Args:
+        weights: Finite and non-negative, `[n]`, with at least one above 0. They are copied.
+        device: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
+        seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
+
     >>> sampler = AliasSampler([1, 0, 3], seed=0)
     >>> sampler.probabilities([0, 1, 2])
     array([0.25, 0.  , 0.75])
@@ -119,7 +124,11 @@ class AliasSampler(Seeded):
         return self._state.size
 
     def probabilities(self, indices: ArrayLike) -> Array:
-        """Return each item's weight divided by the total."""
+        """Return each item's weight divided by the total.
+
+        Args:
+            indices: Items, of any shape. The result has that shape.
+        """
         backend = self._backend
         indices = backend.indices(indices, "indices", self._state.size)
         with backend.lock:
@@ -147,27 +156,22 @@ class AliasSampler(Seeded):
                 )
         with backend.lock:
             out = backend.empty(shape, np.int64)
-            key, counter = self._state.stream.position()
+            state = self._state
+            stream = state.stream.for_draw()
             if count and exclude is None:
-                backend.kernels.sample_alias(self._state.table, key, counter, out.ravel())
+                backend.kernels.sample_alias(state.table, stream, out.ravel())
             elif count:
-                tree = self._state.tree(backend)
+                tree, before = state.tree(backend), stream.copy()
+                lists = exclude.ravel(), exclude.shape[-1]
                 fault = backend.kernels.sample_excluding(
-                    self._state.table,
-                    tree.values,
-                    tree.meta,
-                    exclude.ravel(),
-                    exclude.shape[-1],
-                    key,
-                    counter,
-                    width,
-                    out.ravel(),
+                    state.table, tree.values, tree.meta, *lists, stream, width, out.ravel()
                 )
+                if fault:
+                    stream[:] = before  # A GPU moves it before it knows of the fault.
                 if fault == BAD_INDEX:
                     raise index_error(exclude, "exclude", self._state.size, -1)
                 if fault:
                     raise self._nothing_left(backend.get(exclude))
-            self._state.stream.advance(count)
             return backend.export(out)
 
     def _nothing_left(self, exclude: np.ndarray) -> ValueError:
@@ -175,107 +179,3 @@ class AliasSampler(Seeded):
         empty = np.asarray(np.apply_along_axis(lambda row: np.isin(drawable, row).all(), -1, exclude))
         label, _ = first_of(empty, empty, "exclude")
         return ValueError(f"{label} lists every item of weight above 0, which leaves nothing to draw.")
-
-
-class RowSampler(Seeded):
-    """Draws within the rows of a CSR array, such as the weighted neighbours of a graph's nodes.
-
-    Row r owns `weights[offsets[r]:offsets[r + 1]]`. `len(sampler)` is the number of rows.
-
-    >>> RowSampler([0, 2, 2, 3], [0, 5, 1]).sample([0, 1, 2], 2)
-    array([[ 1,  1],
-           [-1, -1],
-           [ 2,  2]])
-    """
-
-    __slots__ = ()
-    _KIND = "RowSampler"
-    _state: AliasState
-
-    def __init__(
-        self,
-        offsets: ArrayLike,
-        weights: ArrayLike,
-        *,
-        device: Device = "cpu",
-        framework: Framework = None,
-        seed: Seed = None,
-    ) -> None:
-        stream = Stream.from_seed(seed)
-        self._backend = open_backend(device, framework)
-        self._state = self._built(self._backend, offsets, weights, stream)
-
-    @staticmethod
-    def _built(backend: Backend, offsets: ArrayLike, weights: ArrayLike, stream: Stream) -> AliasState:
-        check_item_limit(offsets, "offsets")
-        vector = weight_vector(weights)
-        bounds = host_integers(offsets, "offsets").copy()
-        if bounds.ndim != 1 or bounds.size == 0:
-            raise ValueError(f"offsets has shape {bounds.shape}; pass a 1-D array, one longer than the rows.")
-        if bounds[0] != 0 or bounds[-1] != len(vector):
-            raise ValueError(
-                f"offsets run from {bounds[0]} to {bounds[-1]}; they must run from 0 to len(weights), "
-                f"{len(vector)}."
-            )
-        falls = np.append(False, bounds[1:] < bounds[:-1])
-        if falls.any():
-            label, value = first_of(falls, bounds, "offsets")
-            raise ValueError(f"{label} is {value}, less than the one before it; offsets must not fall.")
-        return AliasState(backend, vector, bounds, stream)
-
-    def _snapshot(self) -> State:
-        return {"offsets": self._state.offsets, **self._state.snapshot()}
-
-    @classmethod
-    def _restore(cls, state: Mapping[str, Any], backend: Backend) -> AliasState:
-        offsets, weights = (
-            stored_array(state, "offsets", np.int64),
-            stored_array(state, "weights", np.float64),
-        )
-        return cls._built(backend, offsets[:], weights[:], Stream.from_state(state))
-
-    def _size_text(self) -> str:
-        return f"{len(self)} rows, {self._state.size} weights"
-
-    def __len__(self) -> int:
-        return len(self._state.offsets) - 1
-
-    def sample(self, rows: ArrayLike, size: Size, replace: bool = True) -> Array:
-        """Return `[len(rows), size]` positions in `weights`, drawn within each of `rows`.
-
-        A position is -1 where the row is empty, all zero or, with `replace=False`, used up.
-        """
-        shape, count, width = shape_of(size)
-        backend = self._backend
-        rows = backend.indices(rows, "rows", len(self))
-        with backend.lock:
-            out = backend.empty(rows.shape + shape, np.int64)
-            key, counter = self._state.stream.position()
-            flat = rows.ravel()
-            if out.size == 0:
-                fault = 0
-            elif replace:
-                fault = backend.kernels.sample_rows(
-                    self._state.table, self._state.offsets, flat, key, counter, count, out.ravel()
-                )
-            else:
-                if count != width:
-                    flat = broadcast(backend, flat[:, None], (len(flat), count // width)).ravel()
-                tree = self._state.tree(backend)
-                fault = backend.kernels.sample_ranges(
-                    tree.values,
-                    tree.meta,
-                    tree.capacity,
-                    self._state.offsets,
-                    flat,
-                    False,
-                    False,
-                    key,
-                    counter,
-                    width,
-                    out.ravel(),
-                )
-            if fault:
-                raise index_error(rows, "rows", len(self))
-            self._state.stream.advance(out.size)
-            return backend.export(out)

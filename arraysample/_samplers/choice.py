@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, Framework, framework_of, gpu_of
@@ -24,14 +22,22 @@ def choice(
     replace: bool = True,
     *,
     seed: Seed = None,
-    device: Device = None,
+    device: Device | None = None,
     framework: Framework = None,
 ) -> Array:
     """Draw items in proportion to `weights`, which need not be normalised.
 
-    Weights `[n]` give shape `size`, and `[rows, n]` give `[rows, size]`. With `replace=False` each row
-    along the last axis holds distinct items, in the order drawn. `device` and `framework` default to
-    those of `weights`.
+    Args:
+        weights: Finite and non-negative. `[n]` gives a result of shape `size`, and `[rows, n]` one of
+            `[rows, size]`.
+        size: How many to draw, or a shape.
+        replace: With False, each row along the last axis holds distinct items, in the order drawn.
+        seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
+        device: "cpu", "cuda", "cuda:N" or a `torch.device`; by default where `weights` is.
+        framework: Whose array the result is; by default the framework of `weights`.
+
+    Raises:
+        ValueError: Too few weights are above 0.
 
     >>> choice([[0, 5, 0], [2, 0, 0]], 2)
     array([[1, 1],
@@ -39,7 +45,7 @@ def choice(
     """
     shape, count, width = shape_of(size)
     check_item_limit(weights, "weights")
-    key, counter = Stream.from_seed(seed).position()
+    stream = Stream.from_seed(seed).for_draw()
     if device is None:
         gpu = gpu_of(weights)
         device = "cpu" if gpu is None else f"cuda:{gpu}"
@@ -62,23 +68,12 @@ def choice(
             width = count if replace else width
             offsets = backend.put(np.arange(rows + 1, dtype=np.int64) * items)
             drawn_rows = backend.put(np.arange(rows, dtype=np.int64).repeat(count // width))
-            fault = kernels.sample_ranges(
-                tree.values,
-                tree.meta,
-                tree.capacity,
-                offsets,
-                drawn_rows,
-                bool(replace),
-                True,
-                key,
-                counter,
-                width,
-                flat,
-            )
+            ranges = tree.values, tree.meta, tree.capacity, offsets, drawn_rows
+            fault = kernels.sample_ranges(*ranges, bool(replace), True, stream, width, flat)
         elif replace:
-            fault = kernels.sample(tree.values, tree.meta, key, counter, 0, flat)
+            fault = kernels.sample(tree.values, tree.meta, stream, 0, flat)
         else:
-            fault = kernels.sample_distinct(tree.values, tree.meta, key, counter, width, flat)
+            fault = kernels.sample_distinct(tree.values, tree.meta, stream, width, flat)
         try:
             backend.check()
         except ValueError:  # The GPU's way to report the same fault.
@@ -88,7 +83,7 @@ def choice(
         return backend.export(out)
 
 
-def _own_framework(weights: Any) -> Framework:
+def _own_framework(weights: ArrayLike) -> Framework:
     source = framework_of(weights)
     if source == "dlpack":
         return weights.__array_namespace__() if hasattr(weights, "__array_namespace__") else None

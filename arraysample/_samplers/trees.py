@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, Framework
-from .._checks.arguments import Size, item_count, shape_of
+from .._checks.arguments import Integer, Size, item_count, shape_of
 from .._checks.inputs import (
     Bounds,
     check_indices,
@@ -47,15 +47,14 @@ class Tree(Stateful):
         cls,
         backend: Backend,
         capacity: int,
-        stream: Any = None,
+        stream: Stream | None = None,
         leaves: ArrayLike = None,
         name: str = "values",
     ) -> TreeState:
         bounds = weight_bounds(name, capacity) if cls._OP == SUM else Bounds(name, -math.inf, math.inf)
         leaves = None if leaves is None else backend.floats(leaves, bounds)
-        return TreeState(
-            Nodes(backend, capacity, bounds, leaves, cls._OP), bounds._replace(name="values"), stream
-        )
+        nodes = Nodes(backend, capacity, bounds, leaves, cls._OP)
+        return TreeState(nodes, bounds._replace(name="values"), cast(Stream, stream))
 
     def _snapshot(self) -> State:
         nodes, _, stream = self._state
@@ -83,7 +82,12 @@ class Tree(Stateful):
         return self._state.nodes.capacity
 
     def __setitem__(self, indices: ArrayLike, values: ArrayLike) -> None:
-        """Set leaves to one value, or to an array of the indices' shape. Among duplicates the last wins."""
+        """Set leaves. Among duplicates the last wins.
+
+        Args:
+            indices: Integers of any shape, or a slice.
+            values: One for each index, or one for all.
+        """
         backend, bounds, capacity = self._backend, self._state.bounds, self._state.nodes.capacity
         if type(indices) is slice:
             indices = np.arange(*indices.indices(capacity))
@@ -109,7 +113,11 @@ class Tree(Stateful):
             )
 
     def __getitem__(self, indices: ArrayLike) -> Array:
-        """Return the leaves at `indices`: integers of any shape, or a slice."""
+        """Return leaves.
+
+        Args:
+            indices: Integers of any shape, or a slice. The result has that shape.
+        """
         backend, capacity = self._backend, self._state.nodes.capacity
         if type(indices) is slice:
             indices = np.arange(*indices.indices(capacity))
@@ -123,9 +131,13 @@ class Tree(Stateful):
             return backend.export(out)
 
     def reduce(self, start: ArrayLike, stop: ArrayLike) -> Array:
-        """Combine the leaves from `start` up to, not including, `stop`. The two broadcast together.
+        """Combine the leaves from `start` up to, not including, `stop`.
 
         An empty range (`start >= stop`) gives the value of an unset leaf.
+
+        Args:
+            start: The first leaf of each range, from 0 to `capacity`, of any shape.
+            stop: The leaf after each range, likewise. The two broadcast together.
 
         >>> SumTree.from_weights([1, 2, 4]).reduce([0, 1, 2], 2)
         array([3., 2., 0.])
@@ -150,7 +162,7 @@ class Tree(Stateful):
 class _ExtremeTree(Tree):
     __slots__ = ()
 
-    def __init__(self, capacity: int, *, device: Device = "cpu", framework: Framework = None) -> None:
+    def __init__(self, capacity: Integer, *, device: Device = "cpu", framework: Framework = None) -> None:
         capacity = item_count(capacity)
         self._backend = open_backend(device, framework)
         self._state = self._built(self._backend, capacity)
@@ -158,6 +170,11 @@ class _ExtremeTree(Tree):
 
 class MinTree(_ExtremeTree):
     """The minimum of `capacity` values, or of any range of them. Unset values are +inf; NaN is refused.
+
+    Args:
+        capacity: The number of leaves.
+        device: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
 
     >>> tree = MinTree(4)
     >>> tree[[0, 2]] = [3, 5]
@@ -176,6 +193,11 @@ class MinTree(_ExtremeTree):
 
 class MaxTree(_ExtremeTree):
     """The maximum of `capacity` values, or of any range of them. Unset values are -inf; NaN is refused.
+
+    Args:
+        capacity: The number of leaves.
+        device: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
 
     >>> tree = MaxTree(4)
     >>> tree[[0, 2]] = [-3, -5]
@@ -197,6 +219,12 @@ class SumTree(Tree, Seeded):
 
     Every sum is recomputed from its children in float64, so it depends on the weights alone.
 
+    Args:
+        capacity: The number of weights.
+        device: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
+        seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
+
     >>> tree = SumTree(4, seed=0)
     >>> tree[[1, 3]] = [0.0, 2.5]
     >>> tree.total, tree.sample(3)
@@ -207,7 +235,7 @@ class SumTree(Tree, Seeded):
     _KIND, _OP = "SumTree", SUM
 
     def __init__(
-        self, capacity: int, *, device: Device = "cpu", framework: Framework = None, seed: Seed = None
+        self, capacity: Integer, *, device: Device = "cpu", framework: Framework = None, seed: Seed = None
     ) -> None:
         capacity = item_count(capacity)
         stream = Stream.from_seed(seed)
@@ -218,7 +246,14 @@ class SumTree(Tree, Seeded):
     def from_weights(
         cls, weights: ArrayLike, *, device: Device = "cpu", framework: Framework = None, seed: Seed = None
     ) -> SumTree:
-        """Return a tree that holds a copy of the 1-D `weights`."""
+        """Return a tree that holds a copy of `weights`.
+
+        Args:
+            weights: Finite and non-negative, `[capacity]`.
+            device: "cpu", "cuda", "cuda:N" or a `torch.device`.
+            framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
+            seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
+        """
         check_item_limit(weights, "weights")
         tree = object.__new__(cls)
         stream = Stream.from_seed(seed)
@@ -241,7 +276,10 @@ class SumTree(Tree, Seeded):
             return self._backend.item(self._state.nodes.meta, NONZERO)
 
     def search(self, prefix_sums: ArrayLike) -> Array:
-        """Return the item that each prefix sum, from 0 to `total`, falls in. It never has weight 0.
+        """Return the item that each prefix sum falls in. It never has weight 0.
+
+        Args:
+            prefix_sums: Numbers from 0 to `total`, of any shape. The result has that shape.
 
         >>> SumTree.from_weights([1, 0, 3]).search([0.5, 1.0])
         array([0, 2])
@@ -284,9 +322,7 @@ class SumTree(Tree, Seeded):
             out = backend.empty(shape, np.int64)
             if count:
                 draw = backend.kernels.sample if replace else backend.kernels.sample_distinct
-                key, counter = self._state.stream.position()
                 row = width if stratified or not replace else 0
-                if draw(nodes.values, nodes.meta, key, counter, row, out.ravel()):
+                if draw(nodes.values, nodes.meta, self._state.stream.for_draw(), row, out.ravel()):
                     raise no_mass_error()
-                self._state.stream.advance(count)
             return backend.export(out)

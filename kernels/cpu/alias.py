@@ -1,81 +1,97 @@
-"""Draws from weights that do not change: whole, by row, or with exclusions."""
+"""Draws from weights that do not change: whole, by row, or with exclusions. Each moves its `stream`."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from ..shared.alias import position_in_row, resolve, slot_and_coin
-from ..shared.layout import BAD_INDEX, CAPACITY, FAN, NO_MASS, OK, TOO_FEW
-from ..shared.tree import bad_index
+from ..shared.layout import BAD_INDEX, CAPACITY, COUNTER, FAN, KEY, NO_MASS, OK, TOO_FEW
+from ..shared.tree import Pointer, bad_index
 from ..shared.without_replacement import LINKS, draw_excluding, draw_from_range, scratch_groups
 from . import pool
-from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
-from .jit import kernel
+from .intrinsics import begin_work, end_work, pointer, prefetch, scratch
+from .jit import kernel, routine
 from .walk import CHUNK, any_bad_index
 
 Array = np.ndarray
 
+Rows = tuple[Pointer, int, Pointer, int]  # The offsets, the number of rows, the chosen rows, and how many.
+Tree = tuple[Pointer, Pointer, Pointer, Pointer]  # `nodes`, `meta`, and the scratch `sums` and `links`.
 
-@kernel
-def _sample_alias(table: Array, key: int, counter: int, out: Array) -> int:
-    entries = pointer(table)
-    caller = begin_work(len(out) // 4)
+
+@routine
+def sample_alias_all(table: Pointer, items: int, stream: Pointer, count: int, out: Pointer) -> None:
+    """Draw from one alias table of `items` entries."""
+    key, counter = stream[KEY], stream[COUNTER]
     slots, coins = scratch(CHUNK, np.int64), scratch(CHUNK, np.uint64)
     words = scratch(CHUNK, np.uint64)
-    for start in range(0, len(out), CHUNK):
-        size = min(CHUNK, len(out) - start)
-        result = shifted(pointer(out), start)
+    for start in range(0, count, CHUNK):
+        size = min(CHUNK, count - start)
         # Three loops: the first and last are vectorised, and the reads between them all overlap.
         for j in range(size):
-            slots[j], coins[j] = slot_and_coin(len(table), key, counter + start + j, 0)
+            slots[j], coins[j] = slot_and_coin(items, key, counter + start + j, 0)
         for j in range(size):
-            words[j] = entries[slots[j]]
+            words[j] = table[slots[j]]
         for j in range(size):
-            result[j] = resolve(words[j], slots[j], coins[j])
+            out[start + j] = resolve(words[j], slots[j], coins[j])
+    stream[COUNTER] = counter + count
+
+
+@kernel
+def _sample_alias(table: Array, stream: Array, out: Array) -> int:
+    caller = begin_work(len(out) // 4)
+    sample_alias_all(pointer(table), len(table), pointer(stream), len(out), pointer(out))
     end_work(caller)
     return OK
 
 
-def sample_alias(table: Array, key: int, counter: int, out: Array) -> int:
+def sample_alias(table: Array, stream: Array, out: Array) -> int:
     if len(out) < pool.PARALLEL:
-        return _sample_alias(table, key, counter, out)
-    return pool.split(len(out), lambda a, b: _sample_alias(table, key, counter + a, out[a:b]))
+        return _sample_alias(table, stream, out)
+    return pool.split(stream, len(out), lambda own, a, b: _sample_alias(table, own, out[a:b]))
 
 
-@kernel
-def sample_rows(
-    table: Array, offsets: Array, rows: Array, key: int, counter: int, width: int, out: Array
-) -> int:
-    """Draw `width` positions from the alias table of each of `rows`; -1 where it has no mass."""
-    entries, bounds, chosen = pointer(table), pointer(offsets), pointer(rows)
-    if any_bad_index(chosen, len(rows), len(offsets) - 1):
+@routine
+def sample_rows_all(table: Pointer, rows: Rows, stream: Pointer, width: int, out: Pointer) -> int:
+    """Draw `width` positions from the alias table of each chosen row; -1 where it has no mass."""
+    offsets, limit, chosen, length = rows
+    if any_bad_index(chosen, length, limit):
         return BAD_INDEX
-    caller = begin_work(len(out))
+    key, counter, count = stream[KEY], stream[COUNTER], length * width
     starts, sizes = scratch(CHUNK, np.int64), scratch(CHUNK, np.int64)
     slots, coins = scratch(CHUNK, np.int64), scratch(CHUNK, np.uint64)
     row = column = 0
-    for start in range(0, len(out), CHUNK):
-        size = min(CHUNK, len(out) - start)
+    for start in range(0, count, CHUNK):
+        size = min(CHUNK, count - start)
         for j in range(size):
             if column == 0:
-                prefetch(bounds, chosen[min(row + 32, len(rows) - 1)])
-            starts[j] = bounds[chosen[row]]
-            sizes[j] = bounds[chosen[row] + 1] - starts[j]
+                prefetch(offsets, chosen[min(row + 32, length - 1)])
+            starts[j] = offsets[chosen[row]]
+            sizes[j] = offsets[chosen[row] + 1] - starts[j]
             column += 1
             if column == width:
                 row, column = row + 1, 0
         for j in range(size):
             slots[j], coins[j] = slot_and_coin(sizes[j], key, counter + start + j, 0)
         for j in range(size):
-            prefetch(entries, starts[j] + slots[j])
+            prefetch(table, starts[j] + slots[j])
         for j in range(size):
             out[start + j] = (
-                position_in_row(entries[starts[j] + slots[j]], starts[j], slots[j], coins[j])
+                position_in_row(table[starts[j] + slots[j]], starts[j], slots[j], coins[j])
                 if sizes[j]
                 else -1
             )
-    end_work(caller)
+    stream[COUNTER] = counter + count
     return OK
+
+
+@kernel
+def sample_rows(table: Array, offsets: Array, rows: Array, stream: Array, width: int, out: Array) -> int:
+    caller = begin_work(len(out))
+    chosen = pointer(offsets), len(offsets) - 1, pointer(rows), len(rows)
+    fault = sample_rows_all(pointer(table), chosen, pointer(stream), width, pointer(out))
+    end_work(caller)
+    return fault
 
 
 def _scratch(capacity: int, removals: int) -> tuple[Array, Array]:
@@ -83,46 +99,49 @@ def _scratch(capacity: int, removals: int) -> tuple[Array, Array]:
     return np.empty(groups * FAN), np.empty(groups * LINKS, np.int64)
 
 
+@routine
+def sample_ranges_all(
+    tree: Tree, rows: Rows, replace: bool, one_shot: bool, stream: Pointer, width: int, out: Pointer
+) -> int:
+    """Draw `width` leaves from each chosen row's range of a tree, and -1 once it has no mass left.
+
+    With `one_shot`, results count from the row's start and a -1 is the fault TOO_FEW.
+    """
+    nodes, meta, sums, links = tree
+    offsets, limit, chosen, length = rows
+    if any_bad_index(chosen, length, limit):
+        return BAD_INDEX
+    key, counter = stream[KEY], stream[COUNTER]
+    for j in range(length):
+        start, stop = offsets[chosen[j]], offsets[chosen[j] + 1]
+        first = j * width
+        draw_from_range(nodes, meta, sums, links, start, stop, replace, key, counter, out, first, width)
+        for k in range(first, first + width if one_shot else first):
+            if out[k] < 0:
+                return TOO_FEW
+            out[k] -= start
+    stream[COUNTER] = counter + length * width
+    return OK
+
+
 @kernel
 def _sample_ranges(
     nodes: Array,
     meta: Array,
+    sums: Array,
+    links: Array,
     offsets: Array,
     rows: Array,
     replace: bool,
     one_shot: bool,
-    key: int,
-    counter: int,
+    stream: Array,
     width: int,
     out: Array,
-    sums: Array,
-    links: Array,
 ) -> int:
-    if any_bad_index(pointer(rows), len(rows), len(offsets) - 1):
-        return BAD_INDEX
     caller = begin_work(len(out) * 8)
-    tree, words, result = pointer(nodes), pointer(meta), pointer(out)
-    fault = OK
-    for j in range(len(rows)):
-        start, stop = offsets[rows[j]], offsets[rows[j] + 1]
-        first = j * width
-        draw_from_range(
-            tree,
-            words,
-            pointer(sums),
-            pointer(links),
-            start,
-            stop,
-            replace,
-            key,
-            counter,
-            result,
-            first,
-            width,
-        )
-        for k in range(first, first + width if one_shot else first):
-            fault = TOO_FEW if result[k] < 0 else fault
-            result[k] -= start
+    tree = pointer(nodes), pointer(meta), pointer(sums), pointer(links)
+    chosen = pointer(offsets), len(offsets) - 1, pointer(rows), len(rows)
+    fault = sample_ranges_all(tree, chosen, replace, one_shot, pointer(stream), width, pointer(out))
     end_work(caller)
     return fault
 
@@ -135,19 +154,38 @@ def sample_ranges(
     rows: Array,
     replace: bool,
     one_shot: bool,
-    key: int,
-    counter: int,
+    stream: Array,
     width: int,
     out: Array,
 ) -> int:
-    """Draw `width` leaves from each row's range of a tree, and -1 once it has no mass left.
-
-    With `one_shot`, results count from the row's start and a -1 is the fault TOO_FEW.
-    """
     sums, links = _scratch(capacity, 0 if replace else width)
-    return _sample_ranges(
-        nodes, meta, offsets, rows, replace, one_shot, key, counter, width, out, sums, links
-    )
+    return _sample_ranges(nodes, meta, sums, links, offsets, rows, replace, one_shot, stream, width, out)
+
+
+@routine
+def sample_excluding_all(
+    table: Pointer,
+    tree: Tree,
+    excluded: Pointer,
+    listed: int,
+    stream: Pointer,
+    width: int,
+    rows: int,
+    out: Pointer,
+) -> int:
+    """Draw `rows` rows of `width` items, each without its `listed` entries of `excluded` (-1 pads)."""
+    nodes, meta, sums, links = tree
+    for j in range(rows * listed):
+        if bad_index(excluded[j] + 1, meta[CAPACITY] + 1):
+            return BAD_INDEX
+    key, counter = stream[KEY], stream[COUNTER]
+    for row in range(rows):
+        if not draw_excluding(
+            table, nodes, meta, sums, links, excluded, listed, key, counter, out, row, width
+        ):
+            return NO_MASS
+    stream[COUNTER] = counter + rows * width
+    return OK
 
 
 @kernel
@@ -155,38 +193,26 @@ def _sample_excluding(
     table: Array,
     nodes: Array,
     meta: Array,
-    excluded: Array,
-    listed: int,
-    key: int,
-    counter: int,
-    width: int,
-    out: Array,
     sums: Array,
     links: Array,
+    excluded: Array,
+    listed: int,
+    stream: Array,
+    width: int,
+    out: Array,
 ) -> int:
-    for j in range(len(excluded)):
-        if bad_index(excluded[j] + 1, meta[CAPACITY] + 1):
-            return BAD_INDEX
     caller = begin_work(len(out))
-    entries, tree, words, lists = pointer(table), pointer(nodes), pointer(meta), pointer(excluded)
-    fault = OK
-    for row in range(len(out) // width):
-        if not draw_excluding(
-            entries,
-            tree,
-            words,
-            pointer(sums),
-            pointer(links),
-            lists,
-            listed,
-            key,
-            counter,
-            pointer(out),
-            row,
-            width,
-        ):
-            fault = NO_MASS
-            break
+    tree = pointer(nodes), pointer(meta), pointer(sums), pointer(links)
+    fault = sample_excluding_all(
+        pointer(table),
+        tree,
+        pointer(excluded),
+        listed,
+        pointer(stream),
+        width,
+        len(out) // width,
+        pointer(out),
+    )
     end_work(caller)
     return fault
 
@@ -197,11 +223,9 @@ def sample_excluding(
     meta: Array,
     excluded: Array,
     listed: int,
-    key: int,
-    counter: int,
+    stream: Array,
     width: int,
     out: Array,
 ) -> int:
-    """Draw rows of `width` > 0 items, each without its `listed` entries of `excluded` (-1 pads)."""
     sums, links = _scratch(len(table), listed)
-    return _sample_excluding(table, nodes, meta, excluded, listed, key, counter, width, out, sums, links)
+    return _sample_excluding(table, nodes, meta, sums, links, excluded, listed, stream, width, out)

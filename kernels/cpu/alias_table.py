@@ -9,7 +9,7 @@ from ..shared.layout import FAN, SUM
 from ..shared.philox import HALF, LOW
 from ..shared.tree import Pointer, group_value
 from .intrinsics import begin_work, end_work, pointer, shifted
-from .jit import kernel
+from .jit import kernel, routine
 
 Array = np.ndarray
 
@@ -75,18 +75,25 @@ def _build_row(weights: Pointer, size: int, total: float, table: Pointer, order:
         table[order[j]] = np.uint64(order[j])
 
 
+@routine
+def build_all(weights: Pointer, offsets: Pointer, rows: int, table: Pointer, order: Pointer) -> float:
+    """`order` is scratch, with an int32 for each weight of the longest row."""
+    grand_total = 0.0
+    for row in range(rows):
+        start, size = offsets[row], offsets[row + 1] - offsets[row]
+        own = shifted(weights, start)
+        total = _total(own, size)
+        _build_row(own, size, total, shifted(table, start), order)
+        grand_total += total
+    return grand_total
+
+
 @kernel
 def _build(weights: Array, offsets: Array, table: Array, order: Array) -> float:
     caller = begin_work(len(weights))
-    grand_total = 0.0
-    for row in range(len(offsets) - 1):
-        start, size = offsets[row], offsets[row + 1] - offsets[row]
-        own = shifted(pointer(weights), start)
-        total = _total(own, size)
-        _build_row(own, size, total, shifted(pointer(table), start), pointer(order))
-        grand_total += total
+    total = build_all(pointer(weights), pointer(offsets), len(offsets) - 1, pointer(table), pointer(order))
     end_work(caller)
-    return grand_total
+    return total
 
 
 def build_alias(weights: Array, offsets: Array, table: Array) -> float:

@@ -14,9 +14,14 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numba
+import numpy as np
+
+from ..shared.layout import COUNTER
 
 PARALLEL = 262_144  # Draws from which a call is split. A part is at least half of this.
 _MOST_THREADS = 8  # Beyond a few, random reads are bound by memory.
+
+Run = Callable[[np.ndarray, int, int], int]  # Takes a stream of its own, and its part's start and stop.
 
 _executor: ThreadPoolExecutor
 
@@ -38,11 +43,22 @@ def loader_worker() -> Any:
     return get_worker_info and get_worker_info()
 
 
-def split(count: int, run: Callable[[int, int], int]) -> int:
-    """Call `run(start, stop)` on parts of `range(count)`, and return the largest result."""
+def split(stream: np.ndarray, count: int, run: Run) -> int:
+    """Make `count` draws in parts, and return the largest fault code. The stream moves once all are made."""
+
+    def run_part(start: int, stop: int) -> int:
+        own = stream.copy()
+        own[COUNTER] += start
+        return run(own, start, stop)
+
     threads = min(numba.config.NUMBA_NUM_THREADS, _MOST_THREADS, 2 * count // PARALLEL)
-    if threads < 2 or loader_worker():
-        return run(0, count)
+    fault = run_part(0, count) if threads < 2 or loader_worker() else _in_threads(threads, count, run_part)
+    if not fault:
+        stream[COUNTER] += count
+    return fault
+
+
+def _in_threads(threads: int, count: int, run: Callable[[int, int], int]) -> int:
     edges = [count * part // threads for part in range(threads + 1)]
     parts = []
     try:

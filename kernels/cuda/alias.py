@@ -7,24 +7,23 @@ import numpy as np
 from ..shared.layout import FAN, OK
 from ..shared.without_replacement import LINKS, scratch_groups
 from .elementwise import ALIAS_DRAW
-from .launcher import Array, Launcher
+from .launcher import Array, Launcher, take_draws
 
 _SCRATCH_GROUPS = 2**20  # About 140 MB. Past that, fewer threads share the rows.
 _PIECE = 16  # Draws with replacement that repay a thread for opening its range.
 
 
-def sample_alias(gpu: Launcher, table: Array, key: int, counter: int, out: Array) -> int:
-    gpu.driver.apply(ALIAS_DRAW.kernel, table, key, counter, out)
+def sample_alias(gpu: Launcher, table: Array, stream: np.ndarray, out: Array) -> int:
+    gpu.driver.apply(ALIAS_DRAW.kernel, table, *take_draws(stream, out.size), out)
     return OK
 
 
 def sample_rows(
-    gpu: Launcher, table: Array, offsets: Array, rows: Array, key: int, counter: int, width: int, out: Array
+    gpu: Launcher, table: Array, offsets: Array, rows: Array, stream: np.ndarray, width: int, out: Array
 ) -> int:
     chosen = (offsets, offsets.size - 1, rows, rows.size)
-    gpu.spread(
-        "sample_rows", out.size, table, *chosen, key, counter, width, out, *gpu.new_call("sample_rows")
-    )
+    draws = (*take_draws(stream, out.size), width, out)
+    gpu.spread("sample_rows", out.size, table, *chosen, *draws, *gpu.new_call("sample_rows"))
     return OK
 
 
@@ -50,15 +49,14 @@ def sample_ranges(
     rows: Array,
     replace: bool,
     one_shot: bool,
-    key: int,
-    counter: int,
+    stream: np.ndarray,
     width: int,
     out: Array,
 ) -> int:
     pieces = max(1, width // _PIECE) if replace else 1
     scratch = _scratch(gpu, capacity, 0 if replace else width, rows.size * pieces)
     chosen = (offsets, offsets.size - 1, rows, rows.size)
-    draws = (int(replace), int(one_shot), key, counter, width, pieces, out)
+    draws = (int(replace), int(one_shot), *take_draws(stream, out.size), width, pieces, out)
     gpu.spread(
         "sample_ranges", scratch[-1], nodes, meta, *chosen, *draws, *scratch, *gpu.new_call("sample_ranges")
     )
@@ -72,14 +70,13 @@ def sample_excluding(
     meta: Array,
     excluded: Array,
     listed: int,
-    key: int,
-    counter: int,
+    stream: np.ndarray,
     width: int,
     out: Array,
 ) -> int:
     rows = out.size // width
     scratch = _scratch(gpu, table.size, listed, rows)
-    draws = (excluded, listed, key, counter, width, rows, out)
+    draws = (excluded, listed, *take_draws(stream, out.size), width, rows, out)
     call = gpu.new_call("sample_excluding")
     gpu.spread("sample_excluding", scratch[-1], table, nodes, meta, *draws, *scratch, *call)
     return OK

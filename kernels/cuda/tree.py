@@ -6,7 +6,7 @@ import numpy as np
 
 from ..shared.layout import NONZERO, OK
 from ..shared.tree import ROUND
-from .launcher import Array, Launcher, one_block
+from .launcher import Array, Launcher, one_block, take_draws
 from .protocol import REFRESH, SET
 from .writes import write_batch
 
@@ -16,7 +16,7 @@ def fill(gpu: Launcher, nodes: Array, meta: Array, values: Array, low: float, hi
     call = gpu.new_call("fill")
     meta[NONZERO : NONZERO + 1].fill(0)
     gpu.spread("fill_leaves", nodes.size, nodes, nodes.size, meta, values, values.size, low, high, *call)
-    # So large a count reads no index.
+    # With a count of all the nodes every level is recomputed whole, so no list of leaves is needed.
     gpu.run(write_batch(gpu, call, nodes, meta, SET, nodes.size, first_phase=REFRESH))
     return gpu.outcome()
 
@@ -46,20 +46,19 @@ def search(gpu: Launcher, nodes: Array, meta: Array, targets: Array, out: Array)
     return OK
 
 
-def sample(gpu: Launcher, nodes: Array, meta: Array, key: int, counter: int, strata: int, out: Array) -> int:
+def sample(gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray, strata: int, out: Array) -> int:
     if out.size:
-        gpu.spread(
-            "sample", out.size, nodes, meta, key, counter, strata, out.size, out, *gpu.new_call("sample")
-        )
+        draws = (*take_draws(stream, out.size), strata, out.size, out)
+        gpu.spread("sample", out.size, nodes, meta, *draws, *gpu.new_call("sample"))
     return OK
 
 
 def sample_distinct(
-    gpu: Launcher, nodes: Array, meta: Array, key: int, counter: int, width: int, out: Array
+    gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray, width: int, out: Array
 ) -> int:
     """Each round changes the tree for the next, so one block does them all."""
     saved, scratch = gpu.driver.empty(width, np.float64), gpu.driver.empty(2 * ROUND, np.int64)
     call = gpu.new_call("sample_distinct")
-    arguments = (nodes, meta, key, counter, width, out.size, out, saved, scratch, *call)
+    arguments = (nodes, meta, *take_draws(stream, out.size), width, out.size, out, saved, scratch, *call)
     gpu.driver.launch("sample_distinct", 1, one_block(min(width, ROUND)), arguments)
     return OK
