@@ -40,6 +40,7 @@ ptx-check: .venvs/ptx/ready
 
 reference: .venvs/dev/ready
 	.venvs/dev/bin/python -m tools.reference
+	.venvs/dev/bin/python -m tools.stubs
 
 clean:
 	rm -rf .venvs build dist *.egg-info

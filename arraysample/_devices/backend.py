@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from .fields import Field, Stager
 
-Device = Union[str, "torch.device"]  # "cpu", "cuda", "cuda:N" or a torch.device.
+Device = Union[str, "torch.device", None]  # "cpu", "cuda" or "cuda:N". None is for a default.
 Raw = Any  # An array on the backend's device: NumPy's or CuPy's.
 
 

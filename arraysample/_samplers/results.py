@@ -5,37 +5,49 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from .._arrays.frameworks import Array, Framework
+from .._arrays.frameworks import Framework
+
+Own = TypeVar("Own")  # An array of the framework that the caller chose.
 
 
 @dataclasses.dataclass(eq=False)
-class Draw:
+class Draw(Generic[Own]):
     """Drawn slots. Pass it back to `update`, which then skips the slots that were rewritten since.
 
-    `indices` are the slots, `weights` their float32 importance weights, and `stamps` their int32 stamps.
+    Args:
+        indices: The slots, in the shape that was asked for.
+        weights: Their float32 importance weights.
+        stamps: Their int32 stamps, which say what each slot held.
     """
 
-    indices: Array
-    weights: Array
-    stamps: Array
+    indices: Own
+    weights: Own
+    stamps: Own
 
 
 @dataclasses.dataclass(eq=False)
-class Batch(Draw):
-    """A `Draw` with the items in `data`, which has their structure.
+class Batch(Draw[Own]):
+    """A `Draw` with its items. What follows `data` is None unless it is from a `TrajectoryBuffer`.
 
-    From a `TrajectoryBuffer` it also has `masks` (a `[T, B]` bool array for each window), `steps` (the
-    real transitions ahead, at most `n_step`), `next` (each of `next_fields`, that many steps on), and
-    `future` (each of `future_fields`, at one later row of the episode).
+    Args:
+        indices: The slots, in the shape that was asked for.
+        weights: Their float32 importance weights.
+        stamps: Their int32 stamps, which say what each slot held.
+        data: The items, in their own structure.
+        masks: For each window, a bool array that is true at the episode's real steps.
+        steps: The real transitions between each step and its `next`, at most `n_step`.
+        next: Each of `next_fields`, that many steps on.
+        future: Each of `future_fields`, at one later row of the episode.
     """
 
+    # With Any in place of None, a trajectory's user needs no check that cannot fail.
     data: Any
-    masks: dict[Any, Array] | None = None
-    steps: Array | None = None
-    next: dict[Any, Any] | None = None
-    future: dict[Any, Any] | None = dataclasses.field(default=None, kw_only=True)
+    masks: dict[Any, Own] | Any = None
+    steps: Own | Any = None
+    next: dict[Any, Any] | Any = None
+    future: dict[Any, Any] | Any = dataclasses.field(default=None, kw_only=True)
 
 
 def register_results(framework: Framework) -> None:
