@@ -4,29 +4,40 @@ import argparse
 import importlib
 import logging
 import os
-import platform
 import warnings
 
-SECTIONS = ("trees", "draws", "replay", "batching", "floors", "costs", "sweep")
+from benchmarks.publish import processor, publish
+
+SECTIONS = (
+    "trees", "draws", "replay", "buffers", "integrations", "folders", "jitted", "in_numba", "graphs", "batching",
+    "packing", "handoff", "floors", "costs",
+)  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
-    "sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}; default: all"
+    "sections",
+    nargs="*",
+    metavar="SECTION",
+    help=f"by default {', '.join(SECTIONS)}; also sweep, which draws the plots, and sharded, which needs Ray",
 )
-parser.add_argument("--dialogues", help="a JSON Lines file for the packer; default: synthetic dialogues")
+parser.add_argument("--dialogues", help="a JSON Lines file of dialogues; default: synthetic ones")
+parser.add_argument(
+    "--publish", action="store_true", help="run natively and for AVX2 alone, and rewrite docs/performance.md"
+)
 arguments = parser.parse_args()
 
 # These are read at import.
 os.environ.update(dict.fromkeys(("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_cpu_multi_thread_eigen=false")
+if arguments.dialogues:
+    os.environ["DIALOGUES"] = arguments.dialogues
 # The peers' notices would break up the tables.
 warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
 
-print(f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores")
+print(processor())
 for section in arguments.sections or SECTIONS:
-    module = importlib.import_module(f"benchmarks.{section}")
-    if section == "batching":
-        module.main(["--dialogues", arguments.dialogues] if arguments.dialogues else [])
+    if arguments.publish:
+        publish(section)
     else:
-        module.main()
+        importlib.import_module(f"benchmarks.{section}").main()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 import json
 import tracemalloc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle, islice, product
 from pathlib import Path
@@ -20,6 +19,7 @@ from torch.utils.data import DataLoader, default_collate
 from arraysample import Packer, collate, convert
 from arraysample._batching import stacking
 from benchmarks.timing import duration, print_header, print_row, race
+from benchmarks.workloads import dialogues_file
 
 BATCH = 256
 LOADER_BATCHES = 16
@@ -182,10 +182,8 @@ def print_growth(name: str, function: Callable[[list[Any]], object], items: list
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Time collate and the packer against torch.")
-    parser.add_argument("--dialogues", type=Path, help='a JSON Lines file of {"turns": ["...", ...]}')
-    path = parser.parse_args(arguments).dialogues
+def main() -> None:
+    path = dialogues_file()
     source = read_dialogues(path) if path else synthetic_dialogues(BATCH)
     label = f"dialogues from {path.name}" if path else "synthetic dialogues"
     dialogues = list(islice(cycle(source), BATCH))

@@ -5,8 +5,6 @@ The path may also be in the environment variable DIALOGUES. Without one the leng
 
 from __future__ import annotations
 
-import argparse
-import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -22,7 +20,8 @@ from arraysample import Bins, Packer, Sequences
 from arraysample.integrations.torch import TokenBatchSampler
 from benchmarks.batching import peak_bytes
 from benchmarks.timing import duration, print_header, print_row, race
-from examples.dialogue_gru import FORM, read_dialogues
+from benchmarks.workloads import dialogues_file
+from examples.dialogue_gru import read_dialogues
 
 COUNT = 100_000
 WIDTH = 1024
@@ -75,10 +74,8 @@ def print_growth(name: str, small: partial, large: partial) -> None:
     print_result(f"time to {name}, at ten times the sequences", result, "under 15×", ratio < 15)
 
 
-def main(arguments: Sequence[str] = ()) -> None:
-    parser = argparse.ArgumentParser(description="Time packing against trl, and pooling against torch.")
-    parser.add_argument("--dialogues", type=Path, default=os.environ.get("DIALOGUES") or None, help=FORM)
-    path = parser.parse_args(arguments).dialogues
+def main() -> None:
+    path = dialogues_file()
     datasets.disable_progress_bars()
     turns = turn_lengths(path)
     dialogues = np.array(list(map(sum, turns)))

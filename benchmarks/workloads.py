@@ -1,8 +1,10 @@
-"""The items and priorities that the replay benchmarks share."""
+"""The inputs that several benchmarks share."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +21,11 @@ def transitions(count: int) -> Data:
         **{name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()},
         "done": rng.random(count) < 0.01,
     }
+
+
+def dialogues_file() -> Path | None:
+    """Return what `--dialogues` named, if anything."""
+    return Path(os.environ["DIALOGUES"]) if "DIALOGUES" in os.environ else None
 
 
 def feed(batch: int, wrap: Callable = np.asarray) -> Callable:

@@ -99,6 +99,8 @@ def _variants(name: str, function: Any, owner: str | None) -> Iterator[str]:
         yield _line(name, function, "_Own", {})
     elif _typed(function.__annotations__["return"], "") == function.__annotations__["return"]:
         yield _line(name, function, "", {})
+    elif "ArrayLike" not in parameters[first].annotation:
+        yield _line(name, function, "NDArray[Any]", {})
     else:
         given = _typed(parameters[first].annotation.replace("ArrayLike", "Array"), "_Given")
         yield _line(name, function, "_Given", {first: given})
@@ -110,7 +112,9 @@ def _definition(name: str, member: Any, owner: str | None = None) -> list[str]:
     function = getattr(member, "__func__", member)
     names = "|".join(["Array", *arraysample.__all__])
     forms = typing.get_overloads(function) or [function]
-    if name != "__init__" and not any(re.search(rf"\b({names})\b", f.__annotations__["return"]) for f in forms):
+    if name != "__init__" and not any(
+        re.search(rf"\b({names})\b", f.__annotations__["return"]) for f in forms
+    ):
         return []
     lines = [line for form in forms for line in _variants(name, form, owner)]
     decorators = ["@overload"] * (len(lines) > 1) + ["@classmethod"] * inspect.ismethod(member)
@@ -119,7 +123,9 @@ def _definition(name: str, member: Any, owner: str | None = None) -> list[str]:
 
 def _class(name: str, cls: Any) -> list[str]:
     if issubclass(cls, tuple):
-        fields = [f"{key}: {_typed(hint.__forward_arg__, '_Own')}" for key, hint in cls.__annotations__.items()]
+        fields = [
+            f"{key}: {_typed(hint.__forward_arg__, '_Own')}" for key, hint in cls.__annotations__.items()
+        ]
         return [f"class {name}(NamedTuple, Generic[_Own]):", *(f"    {field}" for field in fields)]
     members = [("__init__", cls.__init__)] * _is_generic(name) + list(public_members(cls))
     body = [line for key, member in members if callable(member) for line in _definition(key, member, name)]
@@ -131,7 +137,9 @@ def render() -> str:
     homes, blocks, imports = _homes(), [], set()
     for name in arraysample.__all__:
         obj = getattr(arraysample, name)
-        lines = [] if name in ("Batch", "Draw") else (_class if isinstance(obj, type) else _definition)(name, obj)
+        lines = (
+            [] if name in ("Batch", "Draw") else (_class if isinstance(obj, type) else _definition)(name, obj)
+        )
         if lines:
             blocks.append("\n".join(lines))
         if not lines or f"(_{name}" in lines[0]:
@@ -139,7 +147,9 @@ def render() -> str:
     body = "\n\n".join(blocks)
     used = set(re.findall(r"(?<![\w.\"'])[A-Z]\w+", body)) - set(re.findall(r"\w+", _HEADER))
     imports |= {f"from .{homes[name]} import {name}" for name in used - {*arraysample.__all__, "None"}}
-    return "\n".join([_HEADER, *sorted(imports), "", f"__all__ = {arraysample.__all__}", _VARIABLES, body, ""])
+    return "\n".join(
+        [_HEADER, *sorted(imports), "", f"__all__ = {arraysample.__all__}", _VARIABLES, body, ""]
+    )
 
 
 if __name__ == "__main__":

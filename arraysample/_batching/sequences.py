@@ -186,8 +186,8 @@ class Sequences:
     @overload
     def pack(self, rows: np.ndarray | list[Any]) -> Packed: ...
     @overload
-    def pack(self, rows: ArrayLike) -> Array: ...
-    def pack(self, rows: ArrayLike) -> Array:
+    def pack(self, rows: ArrayLike) -> Any: ...  # torch's rows give its own PackedSequence.
+    def pack(self, rows: ArrayLike) -> Any:
         """Order the rows step by step, for an RNN, leaving out empty sequences.
 
         A torch tensor gives the `PackedSequence` of `pack_sequence(..., enforce_sorted=False)`, with ties

@@ -13,7 +13,7 @@ from .._nesting.containers import members
 from .._nesting.structure import key_from_json
 from .._samplers.policies import Policy, open_policy
 from .._samplers.prioritized import PolicyMethods
-from .._samplers.results import Draw, register_results
+from .._samplers.results import Batch, Draw, register_results
 from .._state.container import PathLike
 from .._state.stateful import Seeded, State, reopen
 from .._state.stream import Seed, Stream
@@ -239,6 +239,12 @@ def plan_items(layout: Layout, shape: tuple[int, ...], names: tuple[Any, ...] | 
         return plan_gather(layout.backend, [Part(field, 0, shape) for field in fields])
 
     return layout.plan(shape if names is None else ("get", shape, names), make)
+
+
+def empty_batch(backend: Backend, shape: tuple[int, ...], *draw: Raw) -> Batch:
+    """Return a draw of no items from a buffer whose fields have no shapes yet."""
+    indices, weights, stamps = map(backend.export, shaped(shape, *draw))
+    return Batch(indices, weights, stamps, None)
 
 
 def shaped(shape: tuple[int, ...], *arrays: Raw) -> list[Raw]:

@@ -28,7 +28,8 @@ class Intake:
 
     def conform(self, leaves: Sequence[Any], leading: Leading) -> tuple[list[Raw], int]:
         """Return the leaves as arrays of the right shapes, and how many items they hold."""
-        arrays, axes = [], tuple(length or 0 for length in leading)
+        arrays: list[Raw] = []
+        axes = tuple(length or 0 for length in leading)
         for field, leaf in zip(self._fields, leaves, strict=True):
             if not isinstance(leaf, (np.ndarray, list, tuple)) and members(leaf):
                 raise ValueError(

@@ -13,7 +13,7 @@ from .._devices.fields import Leading
 from .._samplers.results import Batch
 from .._state.container import PathLike
 from .._state.stream import Seed
-from .buffer import Buffer, empty_error, plan_items, shaped
+from .buffer import Buffer, empty_batch, empty_error, plan_items, shaped
 from .ring import Memory, Ring
 
 
@@ -132,7 +132,7 @@ class ReplayBuffer(Buffer):
                 raise empty_error()
             shape, indices, weights, stamps = policy.draw(stream, size, beta, stratified)
             if layout is None:
-                return Batch(*map(self._backend.export, shaped(shape, indices, weights, stamps)), None)
+                return empty_batch(self._backend, shape, indices, weights, stamps)
             try:
                 gather = layout.plans.get(shape) or plan_items(layout, shape)
                 if len(shape) == 1:

@@ -16,7 +16,7 @@ from .._devices.fields import Leading
 from .._samplers.results import Batch
 from .._state.container import PathLike
 from .._state.stream import Seed
-from .buffer import Buffer, empty_error, named_values, shaped
+from .buffer import Buffer, empty_batch, empty_error, named_values, shaped
 from .gather import WindowGather
 from .ring import Memory
 from .step_ring import StepRing
@@ -220,7 +220,7 @@ class TrajectoryBuffer(Buffer):
             shape, indices, weights, stamps = policy.draw(stream, size, beta, stratified)
             draw = (indices, weights, stamps) if len(shape) == 1 else shaped(shape, indices, weights, stamps)
             if layout is None:
-                return Batch(*map(self._backend.export, draw), None)
+                return empty_batch(self._backend, shape, indices, weights, stamps)
             try:
                 key = "windows", shape
                 gather = layout.plans.get(key) or layout.plan(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checks.arguments import flag, integer, item_count, one_of
+from .._checks.arguments import Integer, flag, integer, item_count, one_of
 from .._nesting.structure import key_from_json, key_to_json
 from ..kernels.shared import trajectory
 from .layout import Layout, field_names
@@ -21,11 +21,11 @@ class Windows:
 
     def __init__(
         self,
-        capacity: int,
-        num_envs: int,
+        capacity: Integer,
+        num_envs: Integer,
         windows: Any,
-        period: int,
-        n_step: int,
+        period: Integer,
+        n_step: Integer,
         next_fields: Any,
         autoreset: str,
         batch_first: bool = False,

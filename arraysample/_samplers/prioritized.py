@@ -27,7 +27,7 @@ class PolicyMethods:
 
     def _adopt(self, state: Any) -> None:
         """Replace the state with one that has another policy. The caller holds the lock."""
-        self._state = state  # type: ignore[misc]
+        self._state = state
 
     def _size_text(self) -> str:
         setting = f"alpha={self.alpha}" if self._state.policy.prioritized else "prioritized=False"

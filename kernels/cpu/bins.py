@@ -7,6 +7,8 @@ import numpy as np
 from .intrinsics import begin_work, end_work
 from .jit import kernel, routine
 
+Array = np.ndarray
+
 # A piece is a line of a table: its first flat row, its number of rows and its sequence.
 START, LENGTH, OWNER, COLUMNS = range(4)
 # An open bin is one integer: its free space above its number. So bins compare by space, and then by age.
@@ -16,7 +18,7 @@ _BYTES_PER_DRAW = 64  # Copying so many takes about as long as a draw, the unit 
 
 
 @routine
-def _push(heap, size, key):
+def _push(heap: Array, size: int, key: int) -> None:
     """Add `key` to a max-heap that holds `size` keys."""
     at = size
     while at > 0 and heap[(at - 1) >> 1] < key:
@@ -26,7 +28,7 @@ def _push(heap, size, key):
 
 
 @routine
-def _pop(heap, size):
+def _pop(heap: Array, size: int) -> int:
     """Remove and return the largest key of a max-heap, which then holds `size` keys."""
     largest, key, at, child = heap[0], heap[size], 0, 1
     while child < size:
@@ -40,7 +42,7 @@ def _pop(heap, size):
 
 
 @kernel
-def cut(lengths, width, pieces):
+def cut(lengths: Array, width: int, pieces: Array) -> None:
     """Cut sequences into full pieces and remainders."""
     piece = start = 0
     for sequence in range(len(lengths)):
@@ -53,7 +55,7 @@ def cut(lengths, width, pieces):
 
 
 @kernel
-def sort_by(keys, pieces, bounds, result):
+def sort_by(keys: Array, pieces: Array, bounds: Array, result: Array) -> None:
     """Write the pieces to `result` by rising key, with ties in order, and each key's range to `bounds`.
 
     `bounds` is all zeros, and two longer than the largest key. Moving whole pieces reads memory in order,
@@ -70,7 +72,7 @@ def sort_by(keys, pieces, bounds, result):
 
 
 @kernel
-def best_fit(pieces, width, roomy, tight, bins):
+def best_fit(pieces: Array, width: int, roomy: Array, tight: Array, bins: Array) -> int:
     """Put each piece in the fullest bin that has room, the oldest among equals, or else in a new one.
 
     The lengths fall, and are from 1 to `width`. Each piece's bin is written to `bins`, and the number of
@@ -106,7 +108,7 @@ def best_fit(pieces, width, roomy, tight, bins):
 
 
 @kernel
-def copy_runs(source, starts, sizes, places, target):
+def copy_runs(source: Array, starts: Array, sizes: Array, places: Array, target: Array) -> None:
     """Copy `sizes[i]` bytes from `starts[i]` in `source` to `places[i]` in `target`, for every i."""
     caller = begin_work(len(target) // _BYTES_PER_DRAW)
     for run in range(len(sizes)):
