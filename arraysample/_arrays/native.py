@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -44,11 +43,6 @@ def reshape(array: Array, shape: tuple[int, ...]) -> Array:
 def take(array: Array, index: np.ndarray, shared: bool = False) -> Array:
     """Return `array[index]` for a flat index that is known to be in range."""
     return table_of(array).take(array, index, shared)
-
-
-def join(arrays: Sequence[Array], axis: int | None, shared: bool = False) -> Array:
-    """Stack arrays of one framework and dtype along a new `axis`, or with None, concatenate their rows."""
-    return table_of(arrays[0]).join(arrays, axis, shared)
 
 
 def promotion_dtype(array: Array) -> np.dtype:
