@@ -16,12 +16,14 @@ CAPACITY = 4096
 BATCH = 32
 
 
-def filled_buffer(package: ModuleType, framework: str, bits: int = 32) -> arraysample.ReplayBuffer:
+def filled_buffer(
+    package: ModuleType, framework: str, bits: int = 32, repeats: int = 1
+) -> arraysample.ReplayBuffer:
+    """Return a buffer of CartPole's transitions, with each field `repeats` times as wide."""
     rng = np.random.default_rng(0)
-    floats = {name: rng.random((CAPACITY, 4)) for name in ("obs", "next_obs")}
-    items = {name: rows.astype(f"float{bits}") for name, rows in floats.items()}
-    items["reward"] = rng.random(CAPACITY).astype(f"float{bits}")
-    items["action"] = rng.integers(0, 4, CAPACITY).astype(f"int{bits}")
+    widths = {"obs": 4, "next_obs": 4, "reward": 1}
+    items = {name: rng.random((CAPACITY, width * repeats), f"float{bits}") for name, width in widths.items()}
+    items["action"] = rng.integers(0, 4, (CAPACITY, repeats), f"int{bits}")
     buffer = package.ReplayBuffer(CAPACITY, framework=framework, seed=0)
     buffer.extend(items)
     return buffer
@@ -55,12 +57,14 @@ def list_calls(package: ModuleType) -> dict[str, Callable[[], object]]:
 
 
 def main() -> None:
-    timed = partial(race, rounds=21, turn=0.01)
-    print_header("A batch of 64-bit fields to torch, against the same batch in 32 bits")
-    wide, narrow = (filled_buffer(arraysample, "torch", bits) for bits in (64, 32))
-    for size in (32, 256):
-        times = timed({"ours": partial(wide.sample, size), "32 bits": partial(narrow.sample, size)})
-        print_row(f"`buffer.sample({size})`", times, 1)
+    timed = partial(race, rounds=61, turn=0.004)
+    print_header("A batch of 64-bit fields to torch, against one of 32-bit fields")
+    wide = filled_buffer(arraysample, "torch", 64)
+    for peer, repeats in (("as many bytes", 2), ("as many values", 1)):
+        narrow = filled_buffer(arraysample, "torch", 32, repeats)
+        for size in (32, 256):
+            times = timed({"ours": partial(wide.sample, size), peer: partial(narrow.sample, size)})
+            print_row(f"`buffer.sample({size})`", times, 1)
 
     print_header(f"Hand-offs at batch {BATCH}, against the first release")
     for inputs, make in {

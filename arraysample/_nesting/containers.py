@@ -30,6 +30,10 @@ def is_pandas(value: object, *kinds: str) -> bool:
 
 def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     """Return a container's keys and children, or None for a leaf. A pandas frame or series is a leaf."""
+    if type(value) is np.ndarray:
+        return None
+    if type(value) is dict:
+        return list(value), list(value.values())
     if isinstance(value, Mapping):
         keys = list(value.keys())  # Iterating over a TensorDict itself gives its rows.
         return keys, [value[key] for key in keys]

@@ -91,6 +91,15 @@ def test_bad_indices_and_arguments_are_named(device):
             call()
 
 
+@pytest.mark.parametrize(("bad", "shown"), [(None, "None"), (10**400, r"1.00e\+400")], ids=["None", "huge"])
+def test_a_buffer_blames_the_member_that_is_wrong(device, bad, shown):
+    buffer = ReplayBuffer(4, device=device)
+    buffer.add({"x": [1.0, 2.0]})
+    with pytest.raises((TypeError, ValueError), match=rf"1\] is {shown}"):
+        buffer.add({"x": [1.0, bad]})
+    assert len(buffer) == 1
+
+
 @pytest.mark.needs("pandas")
 def test_pandas_never_rounds_an_integer():
     import pandas as pd

@@ -251,6 +251,37 @@ def test_buffers(entry, first, kind):
     assert note_of(result) is None
 
 
+def written(item):
+    buffer = ReplayBuffer(3)
+    buffer.extend({"x": X[0], "y": Y[0]})
+    buffer.write([0, 1, 2], item)
+    return buffer[:]
+
+
+def final(item):
+    buffer = TrajectoryBuffer(9, 3)
+    buffer.add({"x": X[0], "y": Y[0]}, [True] * 3, final=item)
+    return buffer[3:]
+
+
+@each_container
+@pytest.mark.parametrize("call", [written, final])
+def test_some_fields_of_a_buffer(call, kind):
+    item = items_of(kind)[1]
+    if kind not in PANDAS:
+        assert_holds(call(item), X[1], Y[1])
+    else:
+        with pytest.raises(TypeError, match=rf"{kind}.*(mapping|dict)"):
+            call(item)
+
+
+@each("kind", [kind for kind in CONTAINERS if kind not in PANDAS], NEEDS.get)
+def test_many_steps_at_once(kind):
+    buffer = TrajectoryBuffer(9, 3)
+    buffer.extend(collate(items_of(kind)), np.zeros((2, 3), bool))
+    assert_holds(buffer[:], X.ravel(), Y.ravel())
+
+
 @each("kind", [kind for kind in CONTAINERS if kind not in ("Pair", "Noted", "Frozen", *PANDAS)], NEEDS.get)
 def test_a_mapping_is_never_read_as_its_keys(kind):
     item = items_of(kind)[0]
