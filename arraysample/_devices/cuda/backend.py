@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,16 @@ _CHECKED_ON_DEVICE = ("search", "check_written", "write_items", "sample_excludin
 
 
 class _Lock:
-    """A re-entrant lock. The outermost entry selects device and stream, and raises a rejected call."""
+    """A re-entrant lock. The outermost entry selects device and stream, and raises a rejected call.
+
+    An interrupt can keep `__exit__` from running. So a thread is inside only while the frame that entered is
+    running, and otherwise its next entry first finishes leaving.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._lock = new_lock()
-        self._depth = 0
+        self._entered: dict[int, FrameType] = {}  # By thread, including those that wait.
         self._selection: Any = None
         self.holder: int | None = None
         with driver.select():
@@ -57,36 +62,50 @@ class _Lock:
         self.cast_fields: dict[Field, int] = {}  # By the number that a kernel reports.
 
     def __enter__(self) -> None:
-        self._lock.acquire()
-        if self._depth:
-            self._depth += 1
-            return
+        thread, caller = threading.get_ident(), sys._getframe(1)
+        if thread in self._entered:
+            outer, frame = self._entered[thread], caller.f_back
+            while frame is not None and frame is not outer:
+                frame = frame.f_back
+            if frame is outer:
+                self._lock.acquire()  # A signal handler may be running while the outer entry waits.
+                return
+            self._leave(thread)
         try:
-            self._selection = self._driver.select()
-            self._selection.__enter__()
-        except BaseException:
-            self._lock.release()
-            raise
-        self._depth, self.holder = 1, threading.get_ident()
-        try:
+            self._entered[thread] = caller
+            self._lock.acquire()
+            selection = self._driver.select()
+            selection.__enter__()
+            self._selection, self.holder = selection, thread
             self._driver.begin()
             if self.launcher.report[TICKET]:
                 self.check()
         except BaseException:
-            self.__exit__()
+            self._leave(thread)
             raise
 
     def __exit__(self, *exception: object) -> None:
-        self._depth -= 1
+        thread = threading.get_ident()
+        if self._entered.get(thread) is not sys._getframe(1):
+            return self._lock.release()
         try:
-            if not self._depth:
+            self._leave(thread)
+        except BaseException:  # Other threads should not have to wait for this one's next call.
+            self._leave(thread)
+            raise
+
+    def _leave(self, thread: int) -> None:
+        """Undo as much of an entry as is left to undo."""
+        if self.holder == thread:
+            try:
+                self._driver.end()
+            finally:
                 self.holder = None
-                try:
-                    self._driver.end()
-                finally:
-                    self._selection.__exit__(None, None, None)
-        finally:
-            self._lock.release()
+                self._selection.__exit__(None, None, None)
+        with contextlib.suppress(RuntimeError):  # An inner entry may have been kept from leaving too.
+            while True:
+                self._lock.release()
+        self._entered.pop(thread, None)
 
     def check(self) -> None:
         fault = self.launcher.take_fault()
