@@ -9,7 +9,7 @@ from .._arrays.frameworks import ArrayLike, Framework
 from .._checks.arguments import flag, item_count
 from .._devices.backend import Backend, Device, Raw
 from .._devices.staged import open_storage, placement
-from .._nesting.containers import members
+from .._nesting.containers import labelled, members
 from .._nesting.structure import key_from_json
 from .._samplers.policies import Policy, open_policy
 from .._samplers.prioritized import PolicyMethods
@@ -31,10 +31,12 @@ class BufferState(NamedTuple):
 
 def named_values(values: Any, argument: str) -> Mapping[Any, Any]:
     """Return an argument that gives values for some top-level fields as a dict."""
-    parts = None if type(values) in (dict, list, tuple) else members(values)
-    if parts is None and type(values) is not dict:
+    if type(values) is dict:
+        return values
+    parts = None if type(values) in (list, tuple) else members(labelled(values) or values)
+    if parts is None:
         raise TypeError(f'{argument} is a {type(values).__name__}; pass a mapping such as {{"obs": values}}.')
-    return values if parts is None else dict(zip(*parts, strict=True))
+    return dict(zip(*parts, strict=True))
 
 
 def empty_error() -> ValueError:
@@ -70,8 +72,9 @@ class Buffer(PolicyMethods, Seeded):
         }
         self._backend = backend = open_storage(device, framework, storage_for(folder, storage_device))
         register_results(backend.framework)
-        policy = open_policy(backend, settings, gaps=self._HAS_GAPS)
-        self._state = BufferState(policy, stream, self._new_ring(backend, settings, dtypes, Memory()))
+        # The ring comes first, so that bad `dtypes` are refused before a large tree is filled.
+        ring = self._new_ring(backend, settings, dtypes, Memory())
+        self._state = BufferState(open_policy(backend, settings, gaps=self._HAS_GAPS), stream, ring)
         if folder is not None:
             with creating(folder) as home:
                 self._state = home.publish(self._state, self._labelled_snapshot())

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._arrays.dtypes import is_numeric
+from .._arrays.tables import JAX
+from .._checks.inputs import check_numbers
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Field, Leading, New, cast_on_host
 from .._nesting.containers import members
+from .tables import check_table
+
+# What JAX can hold of the wide integers without x64.
+_NARROWED = {np.dtype(np.int64): (-(2**31), 2**31), np.dtype(np.uint64): (0, 2**32)}
+_FEW = 64  # Up to this many values, Python finds the least and the largest faster than NumPy.
 
 
 class Intake:
@@ -19,12 +28,45 @@ class Intake:
     def __init__(self, backend: Backend, fields: Sequence[Field], width: int) -> None:
         self._backend, self._fields = backend, fields
         self._stager = backend.stager(fields, width)
-        self.quick = self._stager.quick
+        for_jax = backend.framework == JAX.name
+        self._wide = [number for number, field in enumerate(fields) if for_jax and field.dtype in _NARROWED]
+        self.quick = self._quick_for_jax if self._wide else self._stager.quick
+
+    def _quick_for_jax(self, leaves: Sequence[Any], leading: Leading) -> New | None:
+        new = self._stager.quick(leaves, leading)
+        return new if new and self._too_wide(leaves) is None else None
+
+    def _too_wide(self, leaves: Sequence[Any]) -> Field | None:
+        """Return a field with an integer that JAX cannot hold. To look at one on a GPU would mean a wait."""
+        for number in self._wide:
+            field, leaf = self._fields[number], leaves[number]
+            if type(leaf) is np.ndarray and leaf.size and leaf.dtype.kind in "iuf":
+                values = (
+                    leaf.ravel().tolist() if leaf.size <= _FEW else [leaf.min().item(), leaf.max().item()]
+                )
+            elif isinstance(leaf, (int, np.integer)):
+                values = [int(leaf)]
+            else:
+                continue
+            low, stop = _NARROWED[field.dtype]
+            if (min(values) < low or max(values) >= stop) and JAX.narrows(field.dtype.name):
+                return field
+        return None
 
     def take(self, leaves: Sequence[Any], leading: Leading) -> New:
         """Check and stage leaves. A caller in a hurry tries `quick` first."""
         arrays, count = self.conform(leaves, leading)
-        return self._stager.stage(leaves, arrays, leading, count)
+        new = self._stager.stage(leaves, arrays, leading, count)
+        if field := self._too_wide(arrays):
+            # Without the value, so that Python shows it once for a field.
+            warnings.warn(
+                f"{field.name} has an integer that needs more than 32 bits, the most that JAX has without "
+                "x64, so every sample that draws it will fail. Store smaller numbers, or call "
+                'jax.config.update("jax_enable_x64", True).',
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        return new
 
     def conform(self, leaves: Sequence[Any], leading: Leading) -> tuple[list[Raw], int]:
         """Return the leaves as arrays of the right shapes, and how many items they hold."""
@@ -35,7 +77,14 @@ class Intake:
                 raise ValueError(
                     f"{field.name} is a {type(leaf).__name__}, but the first item had an array there."
                 )
+            if field.labels:
+                check_table(field, leaf)
             array = self._backend.data(leaf, field.name)
+            if array.dtype.kind == "O" and is_numeric(field.dtype):
+                try:
+                    check_numbers(array, field.name)
+                except TypeError as error:  # Whatever a field cannot take is a ValueError.
+                    raise ValueError(str(error)) from None
             if None in leading and not arrays:
                 if array.ndim == 0:
                     raise ValueError(f"{field.name} is one number; every field needs a leading batch axis.")

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays.dtypes import as_dtype, dtype_name, is_numeric
+from .._arrays.dtypes import as_dtype, dtype_name, is_inexact, is_numeric
 from .._arrays.host import check_holds
 from .._checks.arguments import whole_number
-from .._devices.backend import Backend
+from .._checks.inputs import check_numbers
+from .._devices.backend import Backend, Raw
 from .._devices.fields import Field, Leading, done_field, lay_out
+from .._nesting.containers import is_pandas
 from .._nesting.structure import Structure
 from .._state.stateful import State
 from .intake import Intake
+from .tables import first_labels
 
 _MOST_PLANS = 32  # Plans are kept by batch shape and choice of fields, and a program uses a few.
 
@@ -29,29 +33,54 @@ def field_names(names: Any, argument: str) -> list[Any]:
     return list(dict.fromkeys([names] if isinstance(names, str) else names))
 
 
-def _refuse_unstacked(structure: Structure, kinds: Sequence[Any], name: str, count: int | None) -> None:
+def _refuse_unstacked(structure: Structure, arrays: Sequence[Raw], name: str, count: int | None) -> None:
     """Refuse a first batch that makes sense if its lists are read as the batch axis, not as structure."""
     lengths, lists = set() if count is None else {count}, []
 
-    def visit(node: Structure, own: Sequence[Any], label: str) -> None:
+    def form(node: Structure, own: Sequence[Raw], is_field: bool) -> dict[Any, Any]:
+        """Rows of a batch often differ in dtype. But a bare `[floats, integers]` is a pair of fields."""
+        kinds = [is_field and is_inexact(array.dtype) for array in own]
+        paths = [keys for _, keys in node.paths("")]
+        return {keys: (array.shape, kind) for keys, array, kind in zip(paths, own, kinds, strict=True)}
+
+    def visit(node: Structure, own: Sequence[Raw], label: str) -> None:
         if node.cls is None:
-            lengths.add(own[0][0][0] if own[0][0] else -1)
+            lengths.add(own[0].shape[0] if own[0].shape else -1)
             return
         remaining = iter(own)
         shares = [list(itertools.islice(remaining, child.leaf_count)) for child in node.children]
-        if node.cls is list and own and shares.count(shares[0]) == len(shares):
+        bare = node is structure and count != len(shares)
+        forms = [
+            form(child, share, bare and child.cls is None)
+            for child, share in zip(node.children, shares, strict=True)
+        ]
+        if node.cls is list and own and forms.count(forms[0]) == len(forms):
             lengths.add(len(shares))
             lists.append(label)
             return
         for key, child, share in zip(node.keys, node.children, shares, strict=True):
             visit(child, share, label + node.step(key))
 
-    visit(structure, kinds, name)
+    visit(structure, arrays, name)
     if lists and len(lengths) == 1:
         raise ValueError(
             f"{lists[0]} is a list of like members, which could be the batch axis or separate fields. "
             "Stack them for the first (np.stack, or collate for whole items), or pass a tuple for the second."
         )
+
+
+def _refuse_objects(leaf: Any, array: np.ndarray, label: str) -> None:
+    """Say why a first item's leaf has no dtype of its own."""
+    if is_pandas(leaf, "DataFrame", "Series"):
+        raise TypeError(
+            f"{label} is a {type(leaf).__name__} whose values share no dtype but object. Pass a mapping "
+            "of its parts, such as dict(frame), and encode what is no number."
+        )
+    check_numbers(array, label)
+    raise TypeError(
+        f"{label} has dtype object: its numbers are Python objects, or too large for 64 bits. Cast them, or "
+        "name the field in dtypes=."
+    )
 
 
 class Layout:
@@ -68,8 +97,9 @@ class Layout:
         structure: Structure,
         leaves: Sequence[tuple[Any, np.dtype]],
         name: str,
+        labels: Sequence[tuple[str, ...]] = (),
     ) -> None:
-        """`leaves` has each leaf's shape and dtype."""
+        """`leaves` has each leaf's shape and dtype, and `labels` each one's `Field.labels`."""
         if not leaves:
             raise ValueError(f"{name} holds no array or number.")
         named = [(label, *leaf) for (label, _), leaf in zip(structure.paths(name), leaves, strict=True)]
@@ -85,6 +115,8 @@ class Layout:
             check_holds(dtype, backend.framework or ("numpy" if backend.device == "cpu" else "cupy"))
         self.backend, self.structure, self.name = backend, structure, name
         self.fields, self.width = lay_out(named, capacity + 1)
+        for number, own in enumerate(labels):
+            self.fields[number] = self.fields[number]._replace(labels=own)
         self.size = (capacity + 1) * self.width
         done, width = done_field(self.width)
         self.intake = Intake(
@@ -116,21 +148,27 @@ class Layout:
                 raise ValueError(
                     f"dtypes names {key!r}, but the fields are {', '.join(label for label, _ in paths)}."
                 )
-        leaves, kinds = [], []
+        leaves, arrays, labels = [], [], []
         for (label, keys), leaf in zip(paths, structure.leaves(item, name), strict=True):
             array = backend.data(leaf, label)
             named = [dtypes[key] for key in keys if key in dtypes]
-            leaves.append((array.shape[len(leading) :], named[-1] if named else as_dtype(array.dtype)))
-            kinds.append((array.shape, array.dtype))
+            if array.dtype.kind == "O" and not named:
+                _refuse_objects(leaf, array, label)
+            shape = array.shape[len(leading) :]
+            leaves.append((shape, named[-1] if named else as_dtype(array.dtype)))
+            arrays.append(array)
+            labels.append(first_labels(leaf) if shape else ())
         if leading:
-            _refuse_unstacked(structure, kinds, name, leading[0])
-        return cls(backend, capacity, structure, leaves, name)
+            _refuse_unstacked(structure, arrays, name, leading[0])
+        return cls(backend, capacity, structure, leaves, name, labels)
 
     def to_json(self) -> State:
         return {
             "structure": self.structure.to_json(),
             "fields": [
-                {"shape": list(field.shape), "dtype": dtype_name(field.dtype)} for field in self.fields
+                {"shape": list(field.shape), "dtype": dtype_name(field.dtype)}
+                | ({"labels": list(field.labels)} if field.labels else {})
+                for field in self.fields
             ],
         }
 
@@ -140,9 +178,9 @@ class Layout:
             (tuple(whole_number(length, "shape") for length in field["shape"]), as_dtype(field["dtype"]))
             for field in state["fields"]
         ]
-        return cls(
-            backend, capacity, Structure.from_json(state["structure"], state.get("types", ())), leaves, name
-        )
+        structure = Structure.from_json(state["structure"], state.get("types", ()))
+        labels = [tuple(map(str, field.get("labels", ()))) for field in state["fields"]]
+        return cls(backend, capacity, structure, leaves, name, labels)
 
     def plan(self, key: Any, make: Callable[[], Plan]) -> Plan:
         """Return `make()`, which is kept in `plans` under `key`."""
@@ -162,12 +200,16 @@ class Layout:
                 )
         return [field for name in names for field in self.top[name][1]]
 
+    def _intake_of(self, names: Iterable[Any], argument: str) -> Intake:
+        fields = self.fields_of(names, argument)
+        renamed = [field._replace(name=argument + field.name.removeprefix(self.name)) for field in fields]
+        return Intake(self.backend, renamed, self.width)
+
     def part(self, values: Mapping[Any, Any], argument: str) -> tuple[Intake, list[Any]]:
         """Return the intake for the top-level fields in `values`, and their leaves."""
         names = tuple(values.keys())
-        intake = self.plan(
-            ("part", names), lambda: Intake(self.backend, self.fields_of(names, argument), self.width)
-        )
+        key = "part", argument, names
+        intake = self.plans.get(key) or self.plan(key, partial(self._intake_of, names, argument))
         leaves: list[Any] = []
         for name in names:
             child = self.top[name][0]

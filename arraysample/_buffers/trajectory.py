@@ -117,7 +117,7 @@ class TrajectoryBuffer(Buffer):
         return StepRing(backend, Windows.from_json(state), dtypes, home)
 
     def _chosen(self, env_ids: ArrayLike, ring: StepRing) -> Raw:
-        """Return the environments as the kernels take them. They are checked on the host, for either device."""
+        """Return the environments as the kernels take them. Either device checks them on the host."""
         envs = host_integers(env_ids, "env_ids")
         if envs.ndim != 1:
             raise ValueError(f"env_ids has shape {envs.shape}; pass a 1-D list of environments.")

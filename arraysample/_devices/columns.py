@@ -56,14 +56,15 @@ class ColumnStager:
             return None
         plan, count, steps = recipe
         parts = leaves
-        try:
-            if steps:
-                parts = list(leaves)
+        if steps:
+            parts = list(leaves)
+            try:
                 for number, prepare in steps:
                     parts[number] = prepare(parts[number])
+            except (struct.error, OverflowError):  # `stage` finds the words for it.
+                return None
+        try:
             return b"".join(parts), plan, count, self._fields, leaves
-        except (struct.error, OverflowError):  # `stage` finds the words for it.
-            return None
         except TypeError:  # An array is strided, or of a dtype that has no buffer.
             source = b"".join([part if type(part) is bytes else part.tobytes() for part in parts])
             return source, plan, count, self._fields, leaves
@@ -97,6 +98,8 @@ class ColumnStager:
                 prepare = _number_packer(field, type(leaf))
                 if prepare is None:
                     return None
+            elif leaf.dtype.kind == "O":  # What it holds may differ from call to call.
+                return None
             elif leaf.dtype != field.dtype and not narrow:
                 safe = {leaf.dtype.kind, field.dtype.kind} <= set("biuf") and np.can_cast(
                     leaf.dtype, field.dtype

@@ -24,6 +24,7 @@ class Field(NamedTuple):
     size: int  # Bytes.
     at: int  # Where a ring has the field of slot 0.
     stride: int  # Bytes from one slot of a ring to the next.
+    labels: tuple[str, ...] = ()  # Those of its last axis, if the first item had a table there.
 
     def packed(self, width: int) -> Field:
         """Return the field as it lies in packed rows."""
@@ -122,6 +123,9 @@ def cast_on_host(field: Field, values: np.ndarray) -> np.ndarray:
     """Return `values` in the field's dtype, or refuse one that would not survive."""
     if values.dtype == field.dtype:
         return values
+    if values.size and values.dtype != object and is_numeric(field.dtype) and not is_numeric(values.dtype):
+        # No entry is named, since in a list one string turns the numbers beside it into strings too.
+        raise ValueError(f"{field.name} holds text or dates ({values.dtype}). Put numbers in their place.")
     lost = changed(values, field.dtype)
     if lost.any():
         raise survival_error(*first_of(lost, values, field.name), field)

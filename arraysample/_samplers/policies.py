@@ -69,6 +69,7 @@ class Policy:
     """`nodes`, `meta` and `stamps` are the kernels' arrays."""
 
     __slots__ = (
+        "_first_words",
         "backend",
         "bounds",
         "capacity",
@@ -102,6 +103,7 @@ class Policy:
             words[TOP] = _bits(real_number(state["max_priority"], "max_priority", self.bounds.high))
             words[SERIAL] = whole_number(state["last_stamp"], "last_stamp", most=LAST_SERIAL)
             words[USED] = int(np.count_nonzero(stamps))
+        self._first_words = words
         self.no_priorities, self.no_stamps = backend.allocate(0, np.float64), backend.allocate(0, np.int32)
         if self.has_tree:
             bounds = weight_bounds("masses", capacity)
@@ -146,6 +148,12 @@ class Policy:
     def real(self, word: int) -> float:
         return self.backend.item(self.meta.view(np.float64), word)
 
+    def setting(self, word: int) -> float:
+        """`real` without a wait, for a word that no kernel changes. On the host another process may."""
+        if type(self.meta) is np.ndarray:
+            return self.real(word)
+        return float(np.int64(self._first_words[word]).view(np.float64))
+
     def num_drawable(self) -> int:
         return self.word(NONZERO if self.has_tree else USED)
 
@@ -163,6 +171,14 @@ class Policy:
             return index_error(indices, "indices", self.capacity)
         # Another process may have changed alpha, and the bound with it.
         return value_error(priorities, self.bounds._replace(high=self.real(HIGH)))
+
+    def nothing_to_draw(self) -> ValueError:
+        if self.word(USED):
+            return no_mass_error()
+        return ValueError(
+            "There is nothing to draw: no item has been added, or every step still waits for the rows that "
+            "its windows need. Add more, until num_drawable is above 0."
+        )
 
     def draw(self, stream: Stream, size: Size, beta: float, stratified: bool | None) -> Drawn:
         raise NotImplementedError
@@ -204,7 +220,7 @@ class Uniform(Policy):
         else:
             fault = kernels.draw_uniform(self.meta, self.stamps, words, indices, weights, stamps)
         if fault:
-            raise no_mass_error()
+            raise self.nothing_to_draw()
         return shape, indices, weights, stamps
 
 
@@ -227,7 +243,7 @@ class Prioritized(Policy):
         if backend.kernels.draw_slots(
             self.nodes, self.meta, self.stamps, stream.for_draw(), strata, beta, indices, weights, stamps
         ):
-            raise no_mass_error()
+            raise self.nothing_to_draw()
         return shape, indices, weights, stamps
 
     def enter(self, indices: Raw, priorities: Raw | None) -> None:
@@ -251,12 +267,12 @@ class Prioritized(Policy):
             raise self.refusal(fault, indices, priorities)
 
     def priorities(self, indices: Raw) -> Raw:
-        if not self.real(ALPHA):
+        if not self.setting(ALPHA):
             raise ValueError("With alpha=0 every mass is 1, so the priorities are gone. Build a new object.")
         return self.read(indices, True)
 
     def set_max_priority(self, value: float) -> None:
-        top = real_number(value, "max_priority", self.real(HIGH))
+        top = real_number(value, "max_priority", self.setting(HIGH))
         self.backend.assign(self.meta[TOP : TOP + 1], np.array([_bits(top)]))
 
     def rescaled(self, alpha: float) -> Policy:

@@ -65,7 +65,7 @@ class PolicyMethods:
         to the capacity. At 0 the priorities are gone, and it can no longer be set.
         """
         with self._backend.lock:
-            return self._state.policy.with_priorities("alpha").real(ALPHA)
+            return self._state.policy.with_priorities("alpha").setting(ALPHA)
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
