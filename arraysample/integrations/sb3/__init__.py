@@ -1,0 +1,15 @@
+"""Replay for Stable-Baselines3: a buffer for any off-policy model, and DQN with prioritized replay."""
+
+try:
+    import stable_baselines3  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'arraysample.integrations.sb3 needs Stable-Baselines3. Run pip install "arraysample[sb3]".'
+    ) from error
+
+from ._buffer import ReplayBuffer
+from ._dqn import PrioritizedDQN
+
+__all__ = ["PrioritizedDQN", "ReplayBuffer"]
+
+PrioritizedDQN.__module__ = ReplayBuffer.__module__ = __name__
