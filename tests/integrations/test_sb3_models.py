@@ -12,11 +12,12 @@ SMALL = {"buffer_size": 500, "learning_starts": 20, "batch_size": 16, "seed": 0,
 
 
 @pytest.fixture
-def sb3():
+def sb3(tmp_path, monkeypatch):
     import torch
 
     from arraysample.integrations import sb3
 
+    monkeypatch.setenv("SB3_LOGDIR", str(tmp_path))  # Otherwise each `learn` leaves a folder behind.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield sb3
