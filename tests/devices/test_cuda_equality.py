@@ -225,6 +225,60 @@ def test_trajectory_buffer(envs, options):
     assert_same_on_both(script)
 
 
+@pytest.mark.parametrize("capacity", [100, 3 * ONE_BLOCK])
+def test_uniform_replay_and_edits(capacity):
+    def script(device, put):
+        rng = np.random.default_rng(0)
+        buffer = ReplayBuffer(capacity, prioritized=False, device=device, seed=8)
+        for count in BATCHES:
+            buffer.extend(put(transitions(rng, count)))
+            batch = buffer.sample(count)
+            buffer.extend(put(transitions(rng, 30)))  # Some of the batch goes stale.
+            buffer.write(batch, put(transitions(rng, count)))
+            indices = put(rng.integers(len(buffer), size=count))
+            buffer.write(indices, put({name: transitions(rng, count)[name] for name in ("half", "frame")}))
+            yield batch, buffer.get(indices, ["action", "half"]), buffer.state_dict()
+
+    assert_same_on_both(script)
+
+
+@pytest.mark.parametrize(("envs", "rows", "times"), [(3, 900, 1000), (ONE_BLOCK + 9, 6, 4)])
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_blocks_of_steps_and_hindsight(envs, rows, times, prioritized):
+    options = {"next_fields": ["obs"], "future_fields": ["half"], "batch_first": True, "fill": "zero"}
+
+    def script(device, put):
+        rng = np.random.default_rng(0)
+        buffer = TrajectoryBuffer(
+            rows * envs,
+            envs,
+            {"obs": range(-1, 2)},
+            **options,
+            prioritized=prioritized,
+            device=device,
+            seed=9,
+        )
+        for chosen in (rng.permutation(envs)[1:], np.arange(envs)):
+            shape = (times, len(chosen))
+            block, final = (
+                {
+                    name: new.reshape(*shape, *new.shape[1:])
+                    for name, new in transitions(rng, np.prod(shape)).items()
+                }
+                for _ in range(2)
+            )
+            buffer.extend(put(block), put(rng.random(shape) < 0.1), chosen, put({"obs": final["obs"]}))
+            yield buffer.sample(ONE_BLOCK + 1)
+            buffer.end_episodes(chosen[1:])
+            yield buffer.state_dict(), buffer.num_drawable
+        if prioritized:
+            buffer.update(buffer.sample(ONE_BLOCK + 1), put(rng.random(ONE_BLOCK + 1)))
+            buffer.alpha = 1.3
+            yield buffer.priorities(put(np.arange(rows * envs))), buffer.sample(9)
+
+    assert_same_on_both(script)
+
+
 def used_objects():
     rng = np.random.default_rng(0)
     sampler, replay = PrioritizedSampler(50, seed=0), ReplayBuffer(50, seed=0)

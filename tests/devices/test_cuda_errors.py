@@ -116,6 +116,46 @@ def test_a_bad_step_leaves_the_episodes_as_they_were(step, done):
     assert_same_bits(buffer.state_dict(), before)
 
 
+@pytest.mark.parametrize("count", [3, 2 * ONE_BLOCK])
+def test_bad_edits_and_final_rows_leave_a_buffer_as_it_was(count):
+    buffer = TrajectoryBuffer(12, 2, device="cuda", seed=0)
+    buffer.extend({"x": [[1], [2], [3]]}, [[0], [0], [0]], [0])
+    before = buffer.state_dict()
+    unwritten, halves = spoiled(count, 1, 0.5)
+    unwritten[:-1] = 0
+    slots, ones = on_gpu(np.zeros(count, int)), on_gpu(np.ones((count, 1), int))
+    last = rf"\[{count - 1}\] is"
+    for call, error, message in [
+        (lambda: buffer.write(unwritten, {"x": slots}), IndexError, rf"write\(\).*{last} 1, which is no"),
+        (lambda: buffer.get(unwritten, "x"), IndexError, rf"get\(\).*{last} 1, which is no"),
+        (lambda: buffer.write(slots, {"x": halves}), ValueError, rf'write\(\).*values\["x"\]{last} 0.5'),
+        (lambda: buffer.priorities(spoiled(count, 12, 0)[0]), IndexError, r"priorities\(\).* from 0 to 11"),
+        (
+            lambda: buffer.extend({"x": ones}, ones, [1], {"x": halves[:, None]}),
+            ValueError,
+            rf'extend\(\).*final\["x"\]{last} 0.5',
+        ),
+    ]:
+        call()
+        with pytest.raises(error, match=f"earlier call.*{message}"):
+            buffer.check()
+        assert_same_bits(buffer.state_dict(), before)
+    buffer.write([0], {"x": [9]})  # A claim left behind would swallow this write.
+    assert buffer[:]["x"].get().tolist() == [9, 2, 3]
+
+
+def test_a_uniform_draw_from_a_cleared_buffer_is_harmless():
+    buffer = ReplayBuffer(4, prioritized=False, device="cuda")
+    buffer.add({"x": 1})
+    buffer.clear()
+    batch = buffer.sample(3)
+    with pytest.raises(ValueError, match=r"earlier call, sample\(\).*nothing to draw"):
+        buffer.check()
+    buffer.add({"x": 2})
+    buffer.write(batch, {"x": [7, 8, 9]})
+    assert not batch.weights.get().any() and buffer[:]["x"].get().tolist() == [2]
+
+
 def tree():
     return SumTree.from_weights([1, 0, 2], device="cuda")
 

@@ -102,3 +102,34 @@ def test_an_item_from_the_host_is_one_upload_and_no_wait(gpu):
     downloads, uploads = gpu.downloads, gpu.uploads
     buffer.add(item)
     assert (gpu.downloads, gpu.uploads) == (downloads, uploads + 1)
+
+
+def test_uniform_replay_and_edits(gpu):
+    buffer, items = ReplayBuffer(1000, prioritized=False, device="cuda"), steps(64)
+    indices = on_gpu(np.arange(64))
+    assert launches_of(gpu, lambda: buffer.extend(items)) == len(items) + 2
+    assert launches_of(gpu, lambda: buffer.sample(20_000)) == 2
+    assert launches_of(gpu, lambda: buffer.get(indices, "reward")) == 2
+    for target in (indices, buffer.sample(64)):
+        assert launches_of(gpu, lambda target=target: buffer.write(target, {"obs": items["obs"]})) == 5
+
+
+def test_priorities_are_read_without_a_wait(gpu):
+    sampler, indices = PrioritizedSampler(100, device="cuda"), on_gpu(np.arange(64))
+    assert launches_of(gpu, lambda: (sampler.priorities(indices), sampler.alpha)) == 1
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_episodes_at_once_and_hindsight(gpu, prioritized):
+    options = {"batch_first": True, "fill": "zero", "future_fields": ["obs"], "prioritized": prioritized}
+    buffer = TrajectoryBuffer(1000, 8, {"obs": range(-1, 2)}, **options, device="cuda")
+    block = {name: rows.reshape(5, 8, *rows.shape[1:]) for name, rows in steps(40).items()}
+    done, final = on_gpu(np.eye(5, 8, dtype=bool)), {"obs": block["obs"]}
+    assert launches_of(gpu, lambda: buffer.extend(block, done)) == len(block) + 4
+    assert launches_of(gpu, lambda: buffer.extend(block, done, final=final)) == len(block) + 7
+    assert launches_of(gpu, buffer.end_episodes) == 2
+    assert launches_of(gpu, lambda: buffer.sample(64)) == 3
+    downloads = gpu.downloads
+    buffer.extend({name: rows[:, :2] for name, rows in block.items()}, done[:, :2], env_ids=[5, 1])
+    buffer.end_episodes([5])
+    assert gpu.downloads == downloads

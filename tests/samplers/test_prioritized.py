@@ -153,3 +153,47 @@ def test_an_empty_sampler(device):
 def test_bad_settings(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         PrioritizedSampler(4, **options)
+
+
+@pytest.mark.parametrize("normalize", ["batch", "buffer"])
+def test_a_new_alpha_is_as_if_it_had_always_been(device, normalize):
+    priorities = np.array([0, 1e-9, 0.3, 7, 1e6])
+    changed, direct = (
+        PrioritizedSampler(8, alpha, 1e-3, normalize, device=device, seed=0) for alpha in (0.3, 1.7)
+    )
+    for sampler in (changed, direct):
+        sampler.add(range(6), [*priorities, 5])
+        sampler.remove([5])
+    before = changed.sample(2)
+    direct.sample(2)
+    changed.alpha = 1.7
+    np.testing.assert_allclose(host(changed.priorities(range(8))), [*priorities, 0, 0, 0], 1e-12, 1e-16)
+    assert host(changed.priorities(range(8))).min() == 0
+    for sampler in (changed, direct):
+        sampler.update(before, 2)
+        sampler.add([7])
+    np.testing.assert_allclose(*(host(each.probabilities(range(8))) for each in (changed, direct)), 1e-12)
+    np.testing.assert_allclose(*(host(each.sample(50).weights) for each in (changed, direct)), 1e-6)
+    assert (changed.alpha, changed.max_priority, len(changed)) == (1.7, 1e6, 6)
+
+
+def test_at_alpha_0_the_priorities_are_gone(device):
+    sampler = PrioritizedSampler(4, eps=0, device=device)
+    sampler.add([0, 1], [0, 9])
+    sampler.alpha = 0
+    assert host(sampler.probabilities(range(4))).tolist() == [0.5, 0.5, 0, 0]
+    for call in (lambda: sampler.priorities([0]), lambda: setattr(sampler, "alpha", 0.5)):
+        with pytest.raises(ValueError, match="priorities are gone"):
+            call()
+    assert sampler.alpha == 0
+
+
+def test_max_priority_can_be_lowered_and_rises_again(device):
+    sampler = PrioritizedSampler(4, alpha=1, eps=0, device=device)
+    sampler.add([0], 100)
+    sampler.max_priority = 0.25
+    sampler.add([1])
+    sampler.update([0], 0.5)
+    sampler.add([2])
+    np.testing.assert_allclose(host(sampler.priorities([[0, 1], [2, 3]])), [[0.5, 0.25], [0.5, 0]], 1e-14)
+    assert sampler.to("cpu").max_priority == 0.5
