@@ -5,25 +5,29 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from .._arrays.dtypes import as_dtype, dtype_name
 from .._checks.arguments import whole_number
-from .._checks.inputs import first_of, index_error
+from .._checks.inputs import check_values, first_of, index_error
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Field, Leading, New, as_stored, column, unwritten_error
 from .._devices.locks import FORKS
+from .._devices.pieces import store_in_pieces
 from .._nesting.structure import key_from_json, key_to_json
 from .._samplers.policies import Policy
 from .._state.stateful import State, chunks, stored_array
 from ..kernels.cpu.journal import RECORDS
-from ..kernels.shared.layout import BAD_CAST, BAD_VALUE
+from ..kernels.shared.layout import BAD_CAST, BAD_VALUE, HIGH, SERIAL
 from .intake import refuse_cast
 from .layout import Layout
 
 Self = TypeVar("Self", bound="Ring")
+
+NO_COLUMNS = np.empty((0, 6), np.int64)  # A plan.
 
 
 class Memory:
@@ -200,6 +204,8 @@ class Ring:
         flat = policy.no_priorities if priorities is None else policy.flat_priorities(priorities, (count,))
         if self.forks != FORKS[0]:
             self.note_fork()
+        if plan is None:
+            return self._append_in_pieces(policy, new, flat)
         if count and (
             fault := self.backend.kernels.append_items(
                 policy.nodes, policy.meta, policy.stamps, self.rows, self.written, self.home.journal,
@@ -210,15 +216,31 @@ class Ring:
                 refuse_cast(new)
             raise policy.refusal(BAD_VALUE, None, priorities)
 
+    def _append_in_pieces(self, policy: Policy, new: New, priorities: Raw) -> None:
+        check_values(priorities, policy.bounds._replace(high=policy.setting(HIGH)))
+        arrays = policy.nodes, policy.meta, policy.stamps, self.rows, self.written, self.home.journal
+        append = partial(self.backend.kernels.append_items, *arrays)
+        rewind = partial(
+            policy.meta.__setitem__, SERIAL, policy.word(SERIAL)
+        )  # All the items take one stamp.
+        store_in_pieces(
+            [new],
+            lambda part, *plan: [rewind, partial(append, *plan, part.stop - part.start, priorities[part])],
+        )
+
     def write(self, policy: Policy, new: New, indices: Raw, stamps: Raw) -> None:
         """Replace the fields that `new` has. With `stamps`, skip the slots that no longer have them."""
         source, plan, count, _, _ = new
         if self.forks != FORKS[0]:
             self.note_fork()
-        arrays = policy.stamps, self.rows, self.written, self.home.journal
-        if fault := count and self.backend.kernels.write_items(
-            *arrays, source, plan, indices.ravel(), stamps.ravel()
-        ):
+        write = partial(
+            self.backend.kernels.write_items, policy.stamps, self.rows, self.written, self.home.journal
+        )
+        slots, drawn = indices.ravel(), stamps.ravel()
+        # With no columns, the kernel only checks the slots.
+        if fault := count and write(source, NO_COLUMNS if plan is None else plan, slots, drawn):
             if fault == BAD_CAST:
                 refuse_cast(new)
             raise index_error(indices, "indices", self.capacity) if stamps.size else self.index_error(indices)
+        if plan is None:
+            store_in_pieces([new], lambda part, *plan: [partial(write, *plan, slots[part], drawn[part])])

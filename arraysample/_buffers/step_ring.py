@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,17 @@ import numpy as np
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Leading, New
 from .._devices.locks import FORKS
+from .._devices.pieces import store_in_pieces
 from .._samplers.policies import Policy
 from .._state.stateful import State, stored_array
 from ..kernels.shared.trajectory import FAR, FINAL, RULE_WORDS
 from .intake import refuse_cast
 from .layout import Layout
-from .ring import Memory, Ring
+from .ring import NO_COLUMNS, Memory, Ring
 from .windows import Windows
 
 _MARKS = (("positions", 0), ("following", FINAL))  # A state's name for each word, and its least value.
-_NO_FINAL: New = (b"", np.empty((0, 6), np.int64), 0, (), ())
+_NO_FINAL: New = (b"", NO_COLUMNS, 0, (), ())
 
 
 class StepRing(Ring):
@@ -62,11 +64,20 @@ class StepRing(Ring):
         finals = finals or _NO_FINAL
         if self.forks != FORKS[0]:
             self.note_fork()
+        if plan is None or finals[1] is None:
+            return self._append_steps_in_pieces(policy, new, finals, envs)
         if count and self.backend.kernels.append_steps(
             policy.nodes, policy.meta, policy.stamps, self.rows, self.written, self.home.journal, self.marks,
             self.windows.rules, envs, source, plan, finals[0], finals[1], count,
         ):  # fmt: skip
             refuse_cast(new, finals)
+
+    def _append_steps_in_pieces(self, policy: Policy, new: New, finals: New, envs: Raw) -> None:
+        arrays = policy.nodes, policy.meta, policy.stamps, self.rows, self.written, self.home.journal
+        append = partial(self.backend.kernels.append_steps, *arrays, self.marks, self.windows.rules, envs)
+        store_in_pieces(
+            [new, finals], lambda part, *plans: [partial(append, *plans, part.stop - part.start)], len(envs)
+        )
 
     def end_episodes(self, policy: Policy, envs: Raw) -> None:
         if self.settle() and envs.size:

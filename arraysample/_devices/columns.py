@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,6 +13,7 @@ import numpy as np
 
 from .._arrays.dtypes import is_extension
 from .fields import Field, Leading, New, cast_on_host
+from .pieces import PIECE_BYTES
 
 _JOINED_BYTES = 1 << 16  # Copying up to this much takes less time than finding the arrays' addresses.
 _MOST_RECIPES = 64
@@ -24,6 +26,15 @@ _Recipe = tuple[np.ndarray, int, list[tuple[int, Callable[[Any], Any]]]]
 def _narrows(field: Field, dtype: np.dtype) -> bool:
     """Whether this is the one cast, and the most common, that the kernels check and make themselves."""
     return dtype == np.float64 and field.dtype == np.float32
+
+
+def _lies_ready(field: Field, array: np.ndarray, axes: int) -> bool:
+    """Whether the kernels can read an array of this many leading axes where it lies."""
+    if array.dtype != field.dtype and not _narrows(field, array.dtype):
+        return False
+    long = [axis for axis in range(axes) if array.shape[axis] > 1]
+    even = all(array.strides[a] == array.strides[b] * array.shape[b] for a, b in itertools.pairwise(long))
+    return even and array[(0,) * axes + (...,)].flags.c_contiguous
 
 
 def _number_packer(field: Field, cls: type) -> Callable[[Any], bytes] | None:
@@ -43,7 +54,8 @@ def _key(leaves: Sequence[Any], leading: Leading) -> tuple[Any, ...]:
 class ColumnStager:
     """Small values are joined into one `bytes`, by a recipe kept for their types and shapes.
 
-    Large ones are read where they lie, so that storing them needs no second copy.
+    Large ones are read where they lie, so that storing them needs no second copy. If much of them would have
+    to be converted first, they get no plan, and go through `store_in_pieces`.
     """
 
     def __init__(self, fields: Sequence[Field], width: int) -> None:
@@ -78,6 +90,13 @@ class ColumnStager:
                     self._recipes[key] = self._recipe(given, count)
             if new := self.quick(arrays, leading):
                 return new
+        if leading and count * self._size > PIECE_BYTES:
+            pairs = zip(self._fields, arrays, strict=True)
+            if (
+                count * sum(f.size for f, array in pairs if not _lies_ready(f, array, len(leading)))
+                > PIECE_BYTES
+            ):
+                return b"", None, count, self._fields, arrays
         plan, kept = [], []
         for field, array in zip(self._fields, arrays, strict=True):
             narrow = _narrows(field, array.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, TrajectoryBuffer
+from arraysample._devices import columns, pieces
 from arraysample._nesting.containers import map_leaves
 from tests.buffers.model import Model
 from tests.support.cuda import assert_same_bits, on_gpu
@@ -315,7 +316,9 @@ CALLS = {
 
 
 @pytest.mark.parametrize(("cls", "runs"), [(ReplayBuffer, 12), (TrajectoryBuffer, 48)])
-def test_calls_follow_the_model(device, cls, runs):
+def test_calls_follow_the_model(device, cls, runs, monkeypatch):
+    for module in (columns, pieces):  # So that the widest field is large enough to be converted in pieces.
+        monkeypatch.setattr(module, "PIECE_BYTES", 100_000)
     chances = np.array(list(CALLS.values())) / sum(CALLS.values())
     for seed in range(runs if device == "cpu" else runs // 3):
         run = Run(cls, device, seed)

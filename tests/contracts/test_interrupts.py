@@ -13,6 +13,7 @@ import pytest
 
 import arraysample
 from arraysample import Draw, ReplayBuffer, SumTree, TrajectoryBuffer
+from arraysample._devices.pieces import PIECE_BYTES
 from arraysample._nesting.containers import map_leaves
 from arraysample.kernels.cuda.launcher import ONE_BLOCK
 from tests.objects import KINDS, SEEDED, build
@@ -144,6 +145,7 @@ def of_kind(kind):
 
 sampler, tree = of_kind("PrioritizedSampler"), of_kind("SumTree")
 DRAW = Draw(np.array([0, 1, 1]), None, np.ones(3, np.int32))
+COLUMN_BY_COLUMN = {name: np.asfortranarray(values) for name, values in steps(PIECE_BYTES // 7).items()}
 
 # What to build, and the call to interrupt. The last flag picks those that the emulated GPU runs too.
 CALLS = {
@@ -170,6 +172,7 @@ CALLS = {
     "ReplayBuffer add": (replay, lambda b: b.add(steps()), False),
     "ReplayBuffer extend": (replay, lambda b: b.extend(steps(3), [1, 2, 3]), False),
     "ReplayBuffer extend of many": (replay, lambda b: b.extend(steps(4 * MANY)), True),
+    "ReplayBuffer extend in pieces": (replay, lambda b: b.extend(COLUMN_BY_COLUMN), False),
     "ReplayBuffer sample": (replay, sample, False),
     "ReplayBuffer update": (replay, lambda b: b.update(DRAW, 4), False),
     "ReplayBuffer write": (replay, lambda b: b.write(DRAW, steps(3)), True),

@@ -1,0 +1,79 @@
+"""Large calls need no second copy of their values."""
+
+import copy
+
+import numpy as np
+import pytest
+
+from arraysample import ReplayBuffer, TrajectoryBuffer
+from tests.contracts.test_memory import measure
+from tests.support.helpers import assert_same
+
+ROWS, WIDTH = 4096, 1024
+SIZE = 4 * ROWS * WIDTH  # Of the field, as float32.
+
+INPUTS = {
+    "clean": lambda values: values,
+    "float64": lambda values: values.astype(np.float64),
+    "every other row": lambda values: values.repeat(2, 0)[::2],
+    "some columns": lambda values: np.tile(values, 2)[:, :WIDTH],
+    "integers": lambda values: values.astype(np.int16),
+    "column by column": np.asfortranarray,
+}
+
+
+@pytest.fixture(scope="module")
+def values():
+    return np.arange(ROWS * WIDTH, dtype=np.float32).reshape(ROWS, WIDTH) % 1009
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+def test_extend_and_write(values, kind):
+    given, slots, done = INPUTS[kind](values), np.arange(ROWS), np.zeros((ROWS // 2, 2), bool)
+    items, steps = ReplayBuffer(ROWS), TrajectoryBuffer(ROWS, 2)
+    items.extend({"x": np.zeros_like(values)})
+    steps.extend({"x": np.zeros_like(values).reshape(-1, 2, WIDTH)}, done)
+    for buffer, call, expected in (
+        (items, lambda: items.extend({"x": given}), values),
+        (items, lambda: items.write(slots, {"x": given[::-1]}), values[::-1]),
+        (steps, lambda: steps.extend({"x": given.reshape(-1, 2, WIDTH)}, done), values),
+    ):
+        assert measure(call)[1] < SIZE / 4
+        assert np.array_equal(buffer[:]["x"], expected)
+
+
+def test_a_bad_value_in_the_last_piece_changes_nothing():
+    good, slots, done = np.ones((600, 2, 1024), np.int16), np.arange(1200).reshape(600, 2), np.ones((600, 2))
+    bad, priorities, beyond = good.copy(), np.ones(600), slots.copy()
+    bad[-1, -1, -1], priorities[-1], beyond[-1, -1] = 256, -1, 1200
+    items, steps = ReplayBuffer(600), TrajectoryBuffer(1200, 2)
+    items.extend({"x": np.zeros(good.shape, np.uint8)})
+    steps.extend({"x": np.zeros(good.shape, np.uint8), "y": np.float32(done)}, done)
+    before = [items.state_dict(), steps.state_dict()]
+    for call, error, message in [
+        (lambda: items.extend({"x": bad}), ValueError, r"\[599, 1, 1023\] is 256"),
+        (lambda: items.extend({"x": good}, priorities), ValueError, r"priorities\[599\] is -1"),
+        (lambda: steps.write(slots, {"x": bad}), ValueError, "is 256"),
+        (lambda: steps.write(beyond, {"x": good}), IndexError, "is 1200"),
+        (lambda: steps.extend({"x": good, "y": done}, done, final={"x": bad}), ValueError, "is 256"),
+        (lambda: steps.extend({"x": good, "y": done}, done, final={"y": 1e300 * slots}), ValueError, "1e"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    assert_same([items.state_dict(), steps.state_dict()], before)
+
+
+@pytest.mark.parametrize("cls", [ReplayBuffer, TrajectoryBuffer])
+def test_deepcopy(values, cls):
+    buffer = cls(ROWS)
+    buffer.extend(*([values] if cls is ReplayBuffer else [values[:, None], np.zeros((ROWS, 1))]))
+    assert SIZE < measure(lambda: copy.deepcopy(buffer))[1] < 1.25 * SIZE
+
+
+def test_a_uniform_buffer_keeps_no_tree():
+    def build():
+        buffer = ReplayBuffer(10**6, prioritized=False)
+        buffer.add(np.zeros(8, np.uint8))
+        return buffer
+
+    assert 8 * 10**6 < measure(build)[0] < (8 + 5) * 10**6
