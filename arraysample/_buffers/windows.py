@@ -125,8 +125,9 @@ def _offsets(name: Any, window: Any, rows: int) -> list[int]:
     label = f"windows[{name!r}]"
     if not isinstance(window, Iterable):
         raise TypeError(f"{label} is {window!r}; pass offsets from the drawn step, such as range(-3, 1).")
-    # A window longer than the ring cannot fit in it, and listing all of one could take minutes.
-    listed = (window[0], window[-1]) if isinstance(window, range) and window[rows:] else window
+    # A range that cannot fit in the ring is refused for its ends, since listing it could take minutes.
+    ends = (window[0], window[-1]) if isinstance(window, range) and window else (0,)
+    listed = ends if max(0, *ends) - min(0, *ends) >= rows else window
     offsets = [
         integer(offset, f"An offset of {label}") for offset in itertools.islice(listed, rows + _MOST_REPEATS)
     ]

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -178,6 +180,12 @@ def test_a_refused_step_changes_nothing(device):
 def test_bad_settings(options, error):
     with pytest.raises(error, match=next(iter(options))):
         TrajectoryBuffer(100, **options)
+
+
+def test_a_huge_window_is_refused_before_it_is_listed():
+    for capacity, window in ((100, itertools.count()), (10**9, range(-(10**9), 10**9, 3))):
+        with pytest.raises(ValueError, match="windows"):
+            TrajectoryBuffer(capacity, windows={"x": window})
 
 
 @pytest.mark.needs("gymnasium")
