@@ -9,8 +9,8 @@ import warnings
 from benchmarks.publish import processor, publish
 
 SECTIONS = (
-    "trees", "draws", "replay", "buffers", "integrations", "folders", "jitted", "in_numba", "graphs", "batching",
-    "packing", "handoff", "floors", "costs",
+    "trees", "draws", "replay", "buffers", "integrations", "folders", "jitted", "in_numba", "graphs",
+    "batching", "packing", "handoff", "floors", "costs",
 )  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

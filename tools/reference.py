@@ -1,7 +1,8 @@
-"""Write docs/reference.md from the docstrings of the public names."""
+"""Write docs/reference.md from the docstrings of the public names, and pin their signatures."""
 
 from __future__ import annotations
 
+import dataclasses
 import importlib
 import inspect
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "reference.md"
+PINNED = PAGE.parent.parent / "tests" / "contracts" / "public_api.txt"
 # The public modules, and the libraries that each needs.
 MODULES = {
     "arraysample": (),
@@ -49,11 +51,35 @@ def public_members(cls: type) -> Iterator[tuple[str, Any]]:
             yield name, member
 
 
+def describe(module_name: str) -> Iterator[str]:
+    """Yield a module's lines of the pinned API."""
+    module = importlib.import_module(module_name)
+    for name in sorted(module.__all__):
+        obj = getattr(module, name)
+        yield f"{module_name}:{name}{signature(obj)}"
+        if isinstance(obj, type) and not dataclasses.is_dataclass(obj):
+            for member_name, member in public_members(obj):
+                yield f"{module_name}:{name}.{member_name}{signature(member) if callable(member) else ''}"
+
+
+def _listed(section: re.Match[str]) -> str:
+    """Turn a docstring's `Args:` or `Raises:` into a list."""
+    entries = re.sub(r"\n {8}", " ", section[2])
+    lead = "Raises " if section[1] == "Raises" else ""
+    return re.sub(
+        r"^    (?:([\w*]+): )?",
+        lambda m: f"- {lead}`{m[1]}`: " if m[1] else "Returns: ",
+        entries,
+        flags=re.MULTILINE,
+    )
+
+
 def _text(obj: Any) -> str:
     """Return a docstring as Markdown, with its examples fenced."""
     doc = inspect.getdoc(obj)
     if not doc:
         raise ValueError(f"{obj} has no docstring.")
+    doc = re.sub(r"^(Args|Raises|Returns):\n((?:    .*(?:\n|$))+)", _listed, doc, flags=re.MULTILINE).rstrip()
     return re.sub(r"^>>> .*(?:\n.+)*", r"```pycon\n\g<0>\n```", doc, flags=re.MULTILINE)
 
 
@@ -83,3 +109,4 @@ def render() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(render(), encoding="utf-8")
+    PINNED.write_text("".join(f"{line}\n" for name in MODULES for line in describe(name)), encoding="utf-8")

@@ -42,7 +42,9 @@ def test_results_have_their_frameworks_types(tmp_path):
     (tmp_path / "torch.pyi").write_text(array.format("Tensor") + "class device: ...\n")
     (tmp_path / "jax.pyi").write_text(array.format("Array"))
     (tmp_path / "program.py").write_text(PROGRAM)
-    skipped = ",".join(f"{name}.*" for name in ["tensorflow", "ray", "cupy", "numba", "llvmlite", "pandas", "scipy"])
+    skipped = ",".join(
+        f"{name}.*" for name in ["tensorflow", "ray", "cupy", "numba", "llvmlite", "pandas", "scipy"]
+    )
     (tmp_path / "mypy.ini").write_text(
         "[mypy]\nwarn_unused_ignores = True\nfollow_imports = silent\nignore_missing_imports = True\n"
         f"[mypy-{skipped}]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
