@@ -28,6 +28,13 @@ class Bounds(NamedTuple):
     name: str
     low: float
     high: float
+    if_negative: str = ""  # The remedy that a message adds for a negative value.
+    high_is: str = ""  # What a message calls `high`, unless it only keeps sums from overflowing.
+
+
+# Each use sets its own `high`.
+PRIORITIES = Bounds("priorities", 0.0, math.inf, if_negative=" Pass abs(td_error).")
+PREFIX_SUMS = Bounds("prefix_sums", 0.0, math.inf, high_is="the total")
 
 
 def weight_bounds(name: str, capacity: int) -> Bounds:
@@ -191,9 +198,9 @@ def describe_value(label: str, value: float, bounds: Bounds) -> ValueError:
     if math.isnan(value):
         rule = "must be numbers. Look for what made a NaN."
     elif value < bounds.low:
-        rule = "must be non-negative." + (" Pass abs(td_error)." if bounds.name.startswith("prior") else "")
-    elif bounds.name == "prefix_sums":
-        rule = f"must be at most the total, {bounds.high}."
+        rule = f"must be non-negative.{bounds.if_negative}"
+    elif bounds.high_is:
+        rule = f"must be at most {bounds.high_is}, {bounds.high}."
     elif math.isinf(value):
         rule = "must be finite. Clip them."
     else:

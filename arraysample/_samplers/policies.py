@@ -13,7 +13,14 @@ from typing import Any
 import numpy as np
 
 from .._checks.arguments import Size, item_count, one_of, real_number, shape_of, whole_number
-from .._checks.inputs import LARGEST, Bounds, index_error, no_mass_error, value_error, weight_bounds
+from .._checks.inputs import (
+    LARGEST,
+    PRIORITIES,
+    index_error,
+    no_mass_error,
+    value_error,
+    weight_bounds,
+)
 from .._devices.backend import Backend, Raw, values_for
 from .._state.stateful import State, stored_array
 from .._state.stream import Stream
@@ -90,7 +97,7 @@ class Policy:
         alpha = real_number(state["alpha"], "alpha", MOST_EXPONENT) * self.prioritized
         eps = real_number(state["eps"], "eps", LARGEST)
         self.normalize = one_of(state["normalize"], "normalize", ("batch", "buffer"))
-        self.bounds = Bounds("priorities", 0.0, _highest_priority(capacity, alpha, eps))
+        self.bounds = PRIORITIES._replace(high=_highest_priority(capacity, alpha, eps))
         stamps, masses = np.empty(0, np.int32), None
         words = {TOP: _bits(1), ALPHA: _bits(alpha), EPS: _bits(eps), HIGH: _bits(self.bounds.high)}
         if count or "stamps" in state:

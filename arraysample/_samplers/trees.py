@@ -11,6 +11,7 @@ import numpy as np
 from .._arrays.frameworks import Array, ArrayLike, Framework
 from .._checks.arguments import Integer, Size, item_count, shape_of
 from .._checks.inputs import (
+    PREFIX_SUMS,
     Bounds,
     check_indices,
     check_item_limit,
@@ -24,8 +25,6 @@ from .._state.stateful import Seeded, State, Stateful, stored_array
 from .._state.stream import Seed, Stream
 from ..kernels.shared.layout import BAD_INDEX, MAX, MIN, NO_MASS, NONZERO, SUM
 from .nodes import Nodes
-
-_PREFIX_SUMS = Bounds("prefix_sums", 0.0, math.inf)  # The kernel knows the total.
 
 
 class TreeState(NamedTuple):
@@ -285,7 +284,7 @@ class SumTree(Tree, Seeded):
         array([0, 2])
         """
         backend = self._backend
-        targets = backend.floats(prefix_sums, _PREFIX_SUMS)
+        targets = backend.floats(prefix_sums, PREFIX_SUMS)
         with backend.lock:
             nodes = self._state.nodes
             out = backend.empty(targets.shape, np.int64)
@@ -296,7 +295,7 @@ class SumTree(Tree, Seeded):
             if fault == NO_MASS:
                 raise no_mass_error()
             if fault:
-                raise value_error(targets, _PREFIX_SUMS._replace(high=self.total))
+                raise value_error(targets, PREFIX_SUMS._replace(high=self.total))
             return backend.export(out)
 
     def sample(self, size: Size, replace: bool = True, stratified: bool = False) -> Array:

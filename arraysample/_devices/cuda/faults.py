@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._checks.inputs import Bounds, describe_index, describe_value, no_mass_error
+from ..._checks.inputs import PREFIX_SUMS, PRIORITIES, Bounds, describe_index, describe_value, no_mass_error
 from ...kernels.cuda.launcher import Fault
 from ...kernels.shared.layout import BAD_CAST, BAD_INDEX, BAD_RANGE, BAD_VALUE, TOO_FEW
 from ..fields import Field, survival_error, unwritten_error
@@ -33,6 +33,7 @@ _CALLS = {
     "write_items": ("write()", "indices", ""),
     "read_priorities": ("priorities()", "indices", ""),
 }
+_BOUNDS = {bounds.name: bounds for bounds in (PRIORITIES, PREFIX_SUMS)}
 
 
 def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
@@ -50,7 +51,8 @@ def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
         name = "stop" if end else "start"
         error = describe_index(f"{name}[{position}]", fault.value, name, fault.limit)
     elif fault.code == BAD_VALUE:
-        error = describe_value(f"{value_name}[{fault.position}]", value, Bounds(value_name, 0.0, high))
+        bounds = _BOUNDS.get(value_name, Bounds(value_name, 0.0, high))._replace(high=high)
+        error = describe_value(f"{value_name}[{fault.position}]", value, bounds)
     elif fault.code == BAD_CAST:
         field = fields[fault.limit]
         error = survival_error(f"{field.name}[{fault.position}]", value, field)

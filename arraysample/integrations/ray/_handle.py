@@ -17,7 +17,7 @@ from ..._arrays.host import check_holds
 from ..._buffers.layout import Layout
 from ..._buffers.replay import ReplayBuffer
 from ..._checks.arguments import Size, real_number, shape_of
-from ..._checks.inputs import Bounds, check_indices, check_values, no_mass_error
+from ..._checks.inputs import PRIORITIES, check_indices, check_values, no_mass_error
 from ..._devices.backend import Backend, Device, open_backend, values_for
 from ..._devices.cpu import CpuBackend
 from ..._devices.fields import pack_on_host
@@ -100,7 +100,7 @@ class ShardedReplayBuffer:
         self._partition, self._turn, self._stream, self._layout = partition, turn, stream, layout
         self._dtypes = {key_from_json(key): name for key, name in settings["dtypes"]}
         self._by_buffer = settings["normalize"] == "buffer"
-        self._bounds = Bounds("priorities", 0.0, min(shard["highest"] for shard in shards))
+        self._bounds = PRIORITIES._replace(high=min(shard["highest"] for shard in shards))
         # The largest priority that this handle knows of, and the largest that it has told every shard.
         self._top: float = max(shard["top"] for shard in shards)
         self._told: float = min(shard["top"] for shard in shards)
