@@ -23,6 +23,7 @@ def _packed_sequence(data: Native, batch_sizes: np.ndarray, *orders: Native) -> 
 class TorchTable(Table):
     name, array_types = "torch", ("Tensor",)
     on_any_device = shows_stream = compares_shapes = True
+    plain_dtypes = "?bBhilqefd"
     packed_type = staticmethod(_packed_sequence)
 
     def gpu_of(self, array: Native) -> int | None:
