@@ -18,6 +18,8 @@ MODULES = {
     "arraysample.compat": ("torch",),
     "arraysample.integrations.torch": ("torch",),
     "arraysample.integrations.ray": ("ray",),
+    "arraysample.integrations.sb3": ("stable_baselines3",),
+    "arraysample.integrations.torchrl": ("torchrl",),
 }
 
 _INTRODUCTION = """\
@@ -28,13 +30,16 @@ Made from the docstrings by `make reference`. The examples assume `import numpy 
 """
 
 
-def signature(function: Any) -> str:
+def parameters(function: Any) -> list[inspect.Parameter]:
     """Return the parameters as a caller sees them, without annotations."""
-    parameters = inspect.signature(function).parameters.values()
-    bare = [
-        parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"
-    ]
-    return str(inspect.Signature(bare))
+    if isinstance(function, type) and inspect.isfunction(function.__init__):  # A metaclass may hide them.
+        function = function.__init__
+    found = inspect.signature(function).parameters.values()
+    return [parameter.replace(annotation=parameter.empty) for parameter in found if parameter.name != "self"]
+
+
+def signature(function: Any) -> str:
+    return str(inspect.Signature(parameters(function)))
 
 
 def public_members(cls: type) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,7 +25,7 @@ from .._checks.inputs import host_floats, host_integers
 from .._samplers import prioritized
 from .._samplers.policies import MOST_EXPONENT
 from .._samplers.trees import MaxTree
-from .._state.container import PathLike
+from .._state.container import PathLike, replacing
 from .._state.stream import Seed
 from ._seeds import global_seed
 
@@ -297,8 +296,8 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         """
         file = Path(path, _FILE)
         file.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(self.state_dict(), file.with_suffix(".partial"))
-        os.replace(file.with_suffix(".partial"), file)
+        with replacing(file) as draft:
+            torch.save(self.state_dict(), draft)
 
     def loads(self, path: PathLike) -> None:
         """Read what `dumps` wrote. It runs no code from the folder.

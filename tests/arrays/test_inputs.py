@@ -100,6 +100,11 @@ def test_a_buffer_blames_the_member_that_is_wrong(device, bad, shown):
     assert len(buffer) == 1
 
 
+def test_a_first_item_blames_the_member_that_is_wrong():
+    with pytest.raises(TypeError, match=r'item\["x"\]\[1\] is None'):
+        ReplayBuffer(4).add({"x": [1.0, None]})
+
+
 @pytest.mark.needs("pandas")
 def test_pandas_never_rounds_an_integer():
     import pandas as pd

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from tests.support.helpers import ROOT, run_python
-from tools.reference import MODULES, public_members
+from tools.reference import MODULES, parameters, public_members
 
 PROGRAM = """
 from typing import Any, assert_type
@@ -69,8 +69,6 @@ def test_every_parameter_is_explained(name):
         assert obj.__module__ == name
         for label, member in [("", obj), *(public_members(obj) if isinstance(obj, type) else ())]:
             explained = re.findall(r"^    \**(\w+): \S", inspect.getdoc(member) or "", re.MULTILINE)
-            parameters = inspect.signature(member).parameters if callable(member) else ()
-            unexplained += [
-                f"{public}.{label}({key})" for key in parameters if key not in ("self", *explained)
-            ]
+            names = [parameter.name for parameter in parameters(member)] if callable(member) else []
+            unexplained += [f"{public}.{label}({key})" for key in names if key not in explained]
     assert not unexplained
