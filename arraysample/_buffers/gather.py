@@ -129,7 +129,9 @@ class WindowGather:
     """Frame stacks, n-step targets and sequences for one batch shape: find the slots, then one gather."""
 
     def __init__(self, layout: Layout, windows: Windows, shape: tuple[int, ...]) -> None:
-        self._backend, self._layout, self._windows = layout.backend, layout, windows
+        # Not the layout itself, which holds this plan: a cycle would keep a dropped buffer's folder mapped.
+        self._structure, self._top = layout.structure, layout.top
+        self._backend, self._windows = layout.backend, windows
         self._shape, count = shape, math.prod(shape)
         self._masks: dict[Any, tuple[tuple[int, ...], int]] = {}
         self._mask_bytes = 0
@@ -176,7 +178,7 @@ class WindowGather:
         self, rows: Raw, marks: Raw, written: Raw, key: int, counter: int, indices: Raw, *draw: Raw
     ) -> Batch:
         """Return the batch for flat `indices`, drawn from `counter` on, whose shaped results are `draw`."""
-        backend, windows, top = self._backend, self._windows, self._layout.top
+        backend, windows, top = self._backend, self._windows, self._top
         slots, flags = backend.empty(self._slots, _INT64), backend.empty(self._mask_bytes, _BYTES)
         steps = backend.empty(self._shape, _INT64)
         backend.kernels.find_windows(
@@ -186,7 +188,7 @@ class WindowGather:
         results = self._gather.run(rows, slots, *draw, steps, *masks)
         batch = Batch(next(results), next(results), next(results), None, None, next(results))
         batch.masks = {name: next(results) for name in self._masks}
-        batch.data = self._layout.structure.build(results)
+        batch.data = self._structure.build(results)
         batch.next = {name: top[name][0].build(results) for name in windows.next_fields}
         batch.future = {name: top[name][0].build(results) for name in windows.future_fields}
         return batch

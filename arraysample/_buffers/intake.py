@@ -11,6 +11,7 @@ import numpy as np
 
 from .._arrays.dtypes import is_numeric
 from .._arrays.tables import JAX
+from .._checks.callers import users_level
 from .._checks.inputs import check_numbers
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Field, Leading, New, cast_on_host
@@ -57,6 +58,10 @@ class Intake:
         """Check and stage leaves. A caller in a hurry tries `quick` first."""
         arrays, count = self.conform(leaves, leading)
         new = self._stager.stage(leaves, arrays, leading, count)
+        self.warn_if_too_wide(arrays)
+        return new
+
+    def warn_if_too_wide(self, arrays: Sequence[Raw]) -> None:
         if field := self._too_wide(arrays):
             # Without the value, so that Python shows it once for a field.
             warnings.warn(
@@ -64,9 +69,8 @@ class Intake:
                 "x64, so every sample that draws it will fail. Store smaller numbers, or call "
                 'jax.config.update("jax_enable_x64", True).',
                 RuntimeWarning,
-                stacklevel=4,
+                stacklevel=users_level(),
             )
-        return new
 
     def conform(self, leaves: Sequence[Any], leading: Leading) -> tuple[list[Raw], int]:
         """Return the leaves as arrays of the right shapes, and how many items they hold."""

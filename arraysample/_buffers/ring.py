@@ -12,6 +12,7 @@ import numpy as np
 
 from .._arrays.dtypes import as_dtype, dtype_name
 from .._checks.arguments import whole_number
+from .._checks.callers import users_level
 from .._checks.inputs import check_values, first_of, index_error
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Field, Leading, New, as_stored, column, unwritten_error
@@ -196,7 +197,7 @@ class Ring:
                 "This process was forked after the buffer was built, so it writes to a copy that its parent "
                 "will not see. To share a buffer between processes, build it with folder=.",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=users_level(),
             )
 
     def append(self, policy: Policy, new: New, priorities: Raw | None) -> None:
