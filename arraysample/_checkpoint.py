@@ -84,9 +84,8 @@ def load(
             raise ValueError(f"{path} is a folder; folder= and storage_device= apply to a buffer's file.")
         shards = read_folder(path, device, framework)
 
-        from .integrations.ray import (
-            ShardedReplayBuffer,
-        )  # Only now: a foreign folder is refused without Ray.
+        # Only now, so that a foreign folder is refused without Ray.
+        from .integrations.ray import ShardedReplayBuffer
 
         return ShardedReplayBuffer._from_files(*shards)
     with reading(path, _CLASSES) as (cls, state):

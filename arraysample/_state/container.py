@@ -5,44 +5,88 @@ The member "state" is the state's JSON values as UTF-8 bytes; every other member
 
 from __future__ import annotations
 
+import errno
 import io
 import json
 import math
 import os
+import secrets
+import stat
 import sys
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from .._arrays.frameworks import NAMES, Framework, framework_of
+from .._devices.backend import Raw
 from .._devices.staged import placement
-from .stateful import State, Stateful, chunks
+from .stateful import Self, State, Stateful, chunks
 
 PathLike = str | os.PathLike[str]
 
 _HEADER = "state"
 
 
+def regular_file(path: PathLike) -> os.stat_result:
+    """Return a file's status. A save would replace a pipe or a device, and a load could hang on it."""
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, "A folder is where a file should be", os.fspath(path))
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{path} is not a regular file, but a pipe, socket or device. Pass a file's path.")
+    return status
+
+
+def copy_access(old: os.stat_result, new: Path) -> None:
+    """Give a new file or folder the mode of an old one, and its group and owner as far as is allowed."""
+    mode = stat.S_IMODE(old.st_mode)
+    if os.stat(new).st_gid != old.st_gid:
+        try:
+            os.chown(new, -1, old.st_gid)
+        except OSError:
+            mode &= ~stat.S_IRWXG | mode << 3  # Another group gets no more than everyone had.
+    if os.stat(new).st_uid != old.st_uid:
+        with suppress(OSError):
+            os.chown(new, old.st_uid, -1)
+    if stat.S_IMODE(os.stat(new).st_mode) != mode:  # A file system without modes refuses any chmod.
+        os.chmod(new, mode)
+
+
+@contextmanager
+def undoing(undo: Callable[[], object]) -> Iterator[None]:
+    """Call `undo` if the block fails, unless that is in a forked child: the work is still its parent's."""
+    process = os.getpid()
+    try:
+        yield
+    except BaseException:
+        if os.getpid() == process:
+            undo()
+        raise
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """Yield a new file that takes the place of `path` only once it is whole and on the disk."""
+    """Yield a new file that takes the place of `path`, and its mode, once it is whole and on the disk."""
+    old = regular_file(path) if os.path.exists(path) else None
     target = Path(path).resolve()
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target.parent) as folder:
-        draft = Path(folder, "draft")
-        with draft.open("wb") as file:
+    draft = target.with_name(f".saving-{secrets.token_hex(8)}")
+    with undoing(partial(draft.unlink, missing_ok=True)):
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if old:
+            copy_access(old, draft)
         os.replace(draft, target)
 
 
-def _write_array(archive: zipfile.ZipFile, key: str, array: Any, get: Callable[[Any], np.ndarray]) -> None:
+def _write_array(archive: zipfile.ZipFile, key: str, array: Raw, get: Callable[[Raw], np.ndarray]) -> None:
     """Write in pieces: the array may be strided or on a GPU, and too large to copy whole."""
     header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
     with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
@@ -70,7 +114,7 @@ class _StoredArray:
         return result
 
 
-def saved_framework(name: Any, path: PathLike) -> Framework:
+def saved_framework(name: str | None, path: PathLike) -> Framework:
     if name is None or name in NAMES:
         return name
     if not hasattr(sys.modules.get(name), "from_dlpack"):
@@ -81,7 +125,7 @@ def saved_framework(name: Any, path: PathLike) -> Framework:
 
 
 @contextmanager
-def _damage_as_value_error(path: PathLike, *also: type[Exception]) -> Iterator[None]:
+def damage_as_value_error(path: PathLike, *also: type[Exception]) -> Iterator[None]:
     damage: tuple[type[Exception], ...] = (zipfile.BadZipFile, zlib.error, EOFError, *also)
     try:
         yield
@@ -103,14 +147,15 @@ def write_file(obj: Stateful, path: PathLike) -> None:
 
 
 @contextmanager
-def reading(path: PathLike, classes: Iterable[type[Stateful]]) -> Iterator[tuple[Any, State]]:
+def reading(path: PathLike, classes: Iterable[type[Self]]) -> Iterator[tuple[type[Self], State]]:
     """Yield which of `classes` a file holds, and its state and placement. Its arrays are read when sliced."""
     foreign = f"{path} is a foreign file: arraysample.save did not write it."
+    regular_file(path)
     with open(path, "rb") as file:
         if not b"PK".startswith(file.read(2)):
             raise ValueError(foreign)
         # A changed byte in a zip's directory can surface as nearly anything.
-        with _damage_as_value_error(path, Exception):
+        with damage_as_value_error(path, Exception):
             archive = zipfile.ZipFile(file)
             header: dict[str, Any] = {}
             if f"{_HEADER}.npy" in archive.namelist():
@@ -126,9 +171,9 @@ def reading(path: PathLike, classes: Iterable[type[Stateful]]) -> Iterator[tuple
                 f"{path} has format {header['format']}, which is newer than {cls._FORMAT}. "
                 "Upgrade arraysample."
             )
-        with _damage_as_value_error(path, Exception):
+        with damage_as_value_error(path, Exception):
             arrays = {name.removesuffix(".npy"): _StoredArray(archive, name) for name in archive.namelist()}
-        with _damage_as_value_error(path):
+        with damage_as_value_error(path):
             yield cls, header | arrays
 
 
@@ -145,6 +190,8 @@ def write_index(path: Path, index: Mapping[str, Any]) -> None:
 
 def read_index(path: Path, newest: int) -> State:
     """Return what `write_index` wrote, unless it is of a format after `newest`."""
+    if not path.is_file():
+        raise ValueError(f"{path.parent} is damaged: {path.name} is not a file.")
     try:
         index = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

@@ -8,11 +8,13 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, SumTree, load, save
+from arraysample._state.container import copy_access
 from tests.objects import KINDS, build, future
 from tests.support.helpers import ROOT, assert_same, host, run_python
 
@@ -145,6 +147,73 @@ arraysample.save(tree, {str(path)!r})
         assert f"Errno {errno.EFBIG}" in result.stderr
         assert os.listdir(tmp_path) == ["file"]
     assert host(load(path)[:]).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o400, 0o664])
+def test_saving_keeps_a_files_mode_and_never_shows_the_draft_to_others(tmp_path, monkeypatch, mode):
+    path, link, drafts = tmp_path / "file", tmp_path / "link", []
+    save(SumTree(1), path)
+    (tmp_path / "plain").touch()
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    if os.getuid() == 0:
+        os.chown(path, 65534, 65534)
+    path.chmod(mode)
+    link.symlink_to(path)
+    before = path.stat()
+    monkeypatch.setattr(os, "fsync", lambda file: drafts.append(os.fstat(file).st_mode & 0o777))
+    save(SumTree(2), link)
+    after = path.stat()
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, before.st_uid, before.st_gid)
+    assert drafts == [0o600] and link.is_symlink() and load(path).capacity == 2
+
+
+def test_a_group_that_cannot_be_kept_passes_its_rights_to_no_other(tmp_path, monkeypatch):
+    path = tmp_path / "file"
+    path.touch()
+    old = mock.Mock(st_mode=0o664, st_uid=path.stat().st_uid, st_gid=path.stat().st_gid + 1)
+    monkeypatch.setattr(os, "chown", mock.Mock(side_effect=PermissionError))
+    copy_access(old, path)
+    assert path.stat().st_mode & 0o777 == 0o644
+
+
+def test_what_is_not_a_regular_file_is_refused(tmp_path):
+    pipe, link, folder = tmp_path / "pipe", tmp_path / "link", tmp_path / "folder"
+    os.mkfifo(pipe)
+    link.symlink_to(pipe)
+    folder.mkdir()
+    for call in (lambda: save(SumTree(1), pipe), lambda: save(SumTree(1), link), lambda: load(pipe)):
+        with pytest.raises(ValueError, match="not a regular file"):
+            call()
+    with pytest.raises(IsADirectoryError):
+        save(SumTree(1), folder)
+    assert pipe.is_fifo() and sorted(os.listdir(tmp_path)) == ["folder", "link", "pipe"]
+
+
+def test_a_forked_child_that_exits_leaves_its_parents_save_alone(tmp_path):
+    """The first child is forked while a thread saves; the second, as by a signal handler, inside the save."""
+    script = f"""
+import os, sys, threading, arraysample
+
+def fork_and_exit(*_):
+    if not (child := os.fork()):
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+
+path, written, forked = {str(tmp_path / "file")!r}, threading.Event(), threading.Event()
+os.fsync = lambda _: written.set() or forked.wait()
+saver = threading.Thread(target=arraysample.save, args=(arraysample.SumTree(2), path))
+saver.start()
+written.wait()
+fork_and_exit()
+forked.set()
+saver.join()
+print(arraysample.load(path).capacity, end=" ", flush=True)
+os.fsync = fork_and_exit
+arraysample.save(arraysample.SumTree(3), path)
+print(arraysample.load(path).capacity)
+"""
+    assert run_python("-c", script) == "2 3\n"
+    assert os.listdir(tmp_path) == ["file"]
 
 
 def test_only_filled_slots_are_written_and_never_copied_whole(tmp_path):

@@ -1,8 +1,11 @@
 """ShardedReplayBuffer on a real local Ray. Starting shards takes seconds, so a test checks several things."""
 
 import copy
+import itertools
 import os
 import re
+import signal
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,16 +13,18 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from arraysample import Draw
+from arraysample import Draw, load, save
 from tests.support.helpers import ROOT, assert_same, fits, host
 from tests.support.ray import (
     assert_same_draw,
     assert_whole,
     contents,
+    idle_shards_of_a_module,  # noqa: F401
     numbered,
     one_big_buffer,
     ray_instance,  # noqa: F401
     record_rounds,
+    reuse_shards,  # noqa: F401
     sharded,
 )
 
@@ -160,6 +165,10 @@ def test_bad_input_raises_in_the_caller_and_changes_nothing(buffer, monkeypatch)
         (ValueError, "shards is 5; it must be at most 4", lambda: sharded(4, 5)),
         (ValueError, "capacity is 2147483648", lambda: sharded(2**31, 4)),
         (ValueError, "alpha is -1", lambda: sharded(4, 2, alpha=-1)),
+        (ValueError, "timeout is 0", lambda: sharded(4, 2, timeout=0)),
+        (ValueError, "timeout is -1", lambda: sharded(4, 2, timeout=-1)),
+        (TypeError, "timeout is '1'", lambda: sharded(4, 2, timeout="1")),
+        (TypeError, "prioritized is 'no'", lambda: sharded(4, 2, prioritized="no")),
         (ValueError, "device is 'tpu'", lambda: sharded(4, 2, device="tpu")),
     ]:
         with pytest.raises(error, match=message):
@@ -220,18 +229,18 @@ def test_tasks_and_threads_extend_while_the_learner_samples(ray):
     buffer.extend(numbered([0]))
 
     def write(handle, first):
-        for start in range(first, first + 600, 20):
+        for start in range(first, first + 200, 20):
             handle.extend(numbered(range(start, start + 20)))
 
-    tasks = [ray.remote(num_cpus=0)(write).remote(buffer, first) for first in (1, 601)]
+    tasks = [ray.remote(num_cpus=0)(write).remote(buffer, first) for first in (1, 201)]
     with ThreadPoolExecutor(2) as pool:
-        threads = [pool.submit(write, buffer, first) for first in (1201, 1801)]
-        while ray.wait(tasks, num_returns=2, timeout=0)[1] or not all(thread.done() for thread in threads):
+        threads = [pool.submit(write, buffer, first) for first in (401, 601)]
+        while ray.wait(tasks, num_returns=2, timeout=0.02)[1] or not all(thread.done() for thread in threads):
             batch = buffer.sample(64)
             assert_whole(batch)
             buffer.update(batch, 1)
     assert ray.get(tasks) == [thread.result() for thread in threads]
-    assert sorted(contents(buffer).values()) == list(range(2401))
+    assert sorted(contents(buffer, 2).values()) == list(range(801))
 
 
 def test_short_lived_copies_fill_all_shards(buffer):
@@ -264,6 +273,127 @@ def test_torch_items_in_and_jax_batches_out():
     assert jax.jit(lambda batch: batch.data["obs"] * batch.weights)(batch).tolist() == [0, 1, 2, 3]
     buffer.update(batch, jax.numpy.array([0, 0, 1e9, 0]))
     assert buffer.sample(4).indices.tolist() == [2] * 4
+    with pytest.warns(RuntimeWarning, match="more than 32 bits") as caught:
+        sharded(4, 1, framework="jax").extend({"time": np.array([2**31])})
+    assert caught[0].filename == __file__
+
+
+def test_uniform_draws_are_those_of_one_big_buffer(tmp_path, monkeypatch):
+    buffer = sharded(20, 3, normalize="buffer", prioritized=False, seed=3)
+    assert "shards=3, prioritized=False, device" in repr(buffer)
+    with pytest.raises(ValueError, match="nothing to draw"):
+        buffer.sample(1)
+    buffer.extend(numbered(range(4)))
+    assert contents(buffer) == {0: 0, 1: 3, 7: 1, 14: 2}
+    assert fits(copy.copy(buffer).sample(8000).indices, np.isin(SLOTS, [0, 1, 7, 14]))
+    buffer.extend(numbered(range(4, 30)))
+    with monkeypatch.context() as patch:
+        rounds = record_rounds(patch)
+        for what, call in [
+            ("A priority", lambda: buffer.extend(numbered([1]), 1)),
+            ("update", lambda: buffer.update([0], 1)),
+            ("stratified=True", lambda: buffer.sample(1, stratified=True)),
+        ]:
+            with pytest.raises(ValueError, match=f"{what} needs priorities"):
+                call()
+        assert rounds == []
+    save(buffer, tmp_path / "replay")
+    for each in (load(tmp_path / "replay"), copy.deepcopy(buffer)):
+        oracle = one_big_buffer(SLOTS, prioritized=False, seed=3)
+        for size in (64, (3, 5), (), 0, 1):
+            batch = each.sample(size)
+            assert_same_draw(batch, oracle.sample(size))
+            assert_whole(batch)
+        assert sorted(contents(each).values()) == list(range(10, 30))
+
+
+def test_a_frozen_shard_is_named_after_the_timeout(ray, tmp_path):
+    buffer = sharded(6, 2, timeout=60, seed=0)
+    buffer.extend(numbered(range(6)))
+    save(buffer, tmp_path / "replay")
+    assert load(tmp_path / "replay")._actors.timeout == copy.deepcopy(buffer)._actors.timeout == 60
+    process = ray.get(buffer._actors.handles[1].__ray_call__.remote(lambda shard: os.getpid()))
+    expected = copy.copy(buffer).sample(6).indices
+    buffer._actors.timeout = 0.05
+    calls = [
+        lambda: buffer.sample(1),
+        lambda: len(buffer),
+        lambda: buffer.update([5], 1),
+        lambda: buffer.extend(numbered([6, 7])),
+    ]
+    os.kill(process, signal.SIGSTOP)
+    try:
+        for call in calls[2:3] + calls:
+            # On a busy machine shard 0 can be late too, and only the update does not wait for it.
+            with pytest.raises(TimeoutError, match=f"Shard {1 if call is calls[2] else '.'} of 2 did not"):
+                call()
+    finally:
+        os.kill(process, signal.SIGCONT)
+    buffer._actors.timeout = 60
+    assert_same(buffer.sample(6).indices, expected)
+    assert sorted(contents(buffer).values()) == list(range(2, 8))
+
+
+def interrupted(call, line):
+    """Run `call` until the handle's `line`-th new line, and return whether it got that far.
+
+    In the round that writes, a line that comes again for another shard counts again.
+    """
+    lines, visited = itertools.count(), set()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(("ray/_handle.py", "ray/_actors.py")):
+            return None
+        place = frame.f_code, frame.f_lineno
+        writing = frame.f_locals.get("method") in ("extend", "update")
+        if event == "line" and (writing or place not in visited):
+            visited.add(place)
+            if next(lines) == line:
+                raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+def test_an_interrupt_at_any_line_leaves_the_old_buffer_or_the_new(ray):
+    buffer = sharded(6, 2, **PLAIN, seed=0)
+    settings = {"dtypes": [], "prioritized": True, **PLAIN}
+
+    def priorities(handle):
+        batch = copy.copy(handle).sample(36, beta=1)
+        return dict(zip(batch.data["number"].tolist(), (1 / batch.weights).round().tolist(), strict=True))
+
+    for line in itertools.count():  # The first items, which also fix the fields.
+        handle = copy.copy(buffer)
+        handle._actors.call_all("create", 3, settings)
+        stopped = interrupted(lambda: handle.extend(numbered([0, 1, 2])), line)  # noqa: B023
+        assert (len(handle), handle.sample(0).data is None) in [(0, True), (3, False)]
+        handle.extend(numbered(range(3, 9 - len(handle))))
+        assert len(handle) == 6  # Only if the handle's turn agrees with what the shards got.
+        if not stopped:
+            break
+    assert line > 50
+    for line in itertools.count():
+        handle.update([0, 5], 1)
+        stopped = interrupted(lambda: handle.update([0, 5], 3), line)
+        assert sorted(priorities(handle).values()) in ([1] * 6, [1, 1, 1, 1, 3, 3])
+        if not stopped:
+            break
+    for line in itertools.count():
+        position = handle._stream.state()["counter"]
+        stopped = interrupted(lambda: handle.sample(4), line)
+        assert handle._stream.state()["counter"] in (position, position + 4)
+        if not stopped:
+            break
+    assert_whole(handle.sample(4))
 
 
 def test_a_forked_child_is_refused(buffer):

@@ -12,7 +12,15 @@ import pytest
 
 from arraysample import ReplayBuffer, load, save
 from tests.support.helpers import ROOT, assert_same
-from tests.support.ray import contents, numbered, ray_instance, record_rounds, sharded  # noqa: F401
+from tests.support.ray import (
+    contents,
+    idle_shards_of_a_module,  # noqa: F401
+    numbered,
+    ray_instance,  # noqa: F401
+    record_rounds,
+    reuse_shards,  # noqa: F401
+    sharded,
+)
 
 pytestmark = [pytest.mark.needs("ray"), pytest.mark.usefixtures("ray")]
 
@@ -30,7 +38,16 @@ def test_a_loaded_buffer_continues_as_the_saved_one_does(tmp_path):
     buffer.extend(numbered(range(11)), np.arange(11) + 1)
     early = buffer.sample(6)
     buffer.update(early.indices[:1], 70)
+    modes = {"shards.json": 0o600, "0.npz": 0o640, "1.npz": 0o600, "shards": 0o710}
+    for path in [*folder.glob("shards*"), *folder.glob("*/*")]:
+        path.chmod(modes[path.name.partition("-")[0]])
     save(buffer, folder)
+    for path in [*folder.glob("shards*"), *folder.glob("*/*")]:
+        assert path.stat().st_mode & 0o777 == modes[path.name.partition("-")[0]]
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", folder / "notes.txt"):
+        with pytest.raises(FileExistsError, match="is not a folder"):
+            save(buffer, path)
     assert sorted(path.name for path in files_in(folder)) == ["0.npz", "1.npz", "notes.txt", "shards.json"]
     assert [len(load(path)) for path in sorted(folder.glob("*/*.npz"))] == [5, 4]
 
@@ -75,6 +92,7 @@ def test_a_failed_save_keeps_the_old_one_and_a_dead_shard_is_named(ray, tmp_path
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(os, "replace", interrupt)  # Every shard has written, and the index has not changed.
         save(buffer, folder)
+    assert files_in(folder) == saved
 
     process = ray.get(buffer._actors.handles[1].__ray_call__.remote(lambda shard: os.getpid()))
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="Shard 1 of 2 is dead"):
@@ -120,7 +138,12 @@ def shard_file(folder):
         (lambda folder: rewrite_index(folder, save="../elsewhere"), "damaged"),
         (lambda folder: rewrite_index(folder, shards=10**9, capacity=10**9), "damaged"),
         (lambda folder: rewrite_index(folder, framework="antigravity"), "Import it first"),
+        (lambda folder: rewrite_index(folder, timeout="soon"), "damaged"),
         (lambda folder: shard_file(folder).unlink(), "damaged"),
+        (
+            lambda folder: (os.mkfifo(folder / "p"), (folder / "p").replace(shard_file(folder))),
+            "damaged",
+        ),
         (lambda folder: os.truncate(shard_file(folder), 900), r"1\.npz is damaged"),
         (lambda folder: save(ReplayBuffer(2), shard_file(folder)), "shard 1 is of another buffer"),
     ],

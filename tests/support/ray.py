@@ -2,6 +2,8 @@
 
 import pickle
 import sys
+from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +17,32 @@ from tests.support.helpers import assert_same
 def ray_instance():
     with local_ray() as ray:
         yield ray
+
+
+@pytest.fixture(scope="module", name="idle_shards")
+def idle_shards_of_a_module(ray):
+    return []
+
+
+@pytest.fixture(autouse=True)
+def reuse_shards(ray, idle_shards):
+    """A shard's process takes seconds to start, so a test's buffers take over those of earlier tests."""
+    from arraysample.integrations.ray._actors import Actors
+
+    start, used = Actors.__init__, []
+
+    def reuse(actors, count):
+        idle = [idle_shards.pop() for _ in idle_shards[:count]]
+        start(actors, count - len(idle))
+        actors.handles += idle
+        used.extend(actors.handles)
+
+    with mock.patch.object(Actors, "__init__", reuse):
+        yield
+    for handle in used:
+        with suppress(ray.exceptions.RayActorError):
+            ray.get(handle.__ray_call__.remote(lambda shard: vars(shard).clear()))
+            idle_shards.append(handle)
 
 
 def sharded(*arguments, **options):
@@ -34,9 +62,9 @@ def assert_whole(batch):
     assert_same(batch.data, numbered(batch.data["number"]))
 
 
-def contents(buffer):
+def contents(buffer, draws_a_slot=200):
     """Map each drawable index to its item's number, without moving the buffer's stream."""
-    batch = pickle.loads(pickle.dumps(buffer)).sample(200 * buffer.capacity)
+    batch = pickle.loads(pickle.dumps(buffer)).sample(draws_a_slot * buffer.capacity)
     assert_whole(batch)
     return dict(zip(batch.indices.tolist(), batch.data["number"].tolist(), strict=True))
 
@@ -44,7 +72,7 @@ def contents(buffer):
 def one_big_buffer(priorities, **options):
     """The oracle: a `ReplayBuffer` with these priorities in its slots."""
     buffer = ReplayBuffer(len(priorities), **options)
-    buffer.extend(np.arange(len(priorities)), priorities)
+    buffer.extend(np.arange(len(priorities)), priorities if options.get("prioritized", True) else None)
     return buffer
 
 

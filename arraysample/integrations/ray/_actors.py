@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 try:
     import ray
-    from ray.exceptions import RayError, RayTaskError
+    from ray.exceptions import GetTimeoutError, RayError, RayTaskError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError('ShardedReplayBuffer needs Ray. Run pip install "arraysample[ray]".') from error
@@ -19,6 +21,10 @@ from ._shard import Shard
 # would skew every batch. Task events would add a report to the head node to every call.
 ACTOR_OPTIONS = {"num_cpus": 0, "max_restarts": 0, "enable_task_events": False}
 
+Round = Mapping[int, Sequence[object]]  # Each shard's arguments.
+Result = TypeVar("Result")
+
+_LEAST_WAIT = 0.01  # Seconds. Time to fetch a reply that has come, so that its shard is not blamed.
 
 _forked_from_ray = False
 
@@ -43,6 +49,8 @@ def need_ray() -> None:
 class Actors:
     """The shards' actors. Ray ends them when no copy of this object is left."""
 
+    timeout: float | None = None  # The seconds that a round may take.
+
     def __init__(self, count: int) -> None:
         need_ray()
         alive = [node for node in ray.nodes() if node["Alive"]]
@@ -59,17 +67,24 @@ class Actors:
             for n in range(count)
         ]
 
-    def call(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> list[Any]:
+    def call(self, method: str, arguments: Round) -> list[Any]:
         """Make one round of parallel calls, to the shards that `arguments` has, and return the replies."""
         need_ray()
         pending, replies = {}, []
+        deadline = None if self.timeout is None else time.monotonic() + self.timeout
         try:
             for shard, values in arguments.items():
                 pending[shard] = getattr(self.handles[shard], method).remote(*values)
             for shard in pending:
-                replies.append(ray.get(pending[shard]))
+                left = None if deadline is None else max(deadline - time.monotonic(), _LEAST_WAIT)
+                replies.append(ray.get(pending[shard], timeout=left))
         except RayTaskError as error:
             raise error.cause from error
+        except GetTimeoutError as error:
+            raise TimeoutError(
+                f"Shard {shard} of {len(self.handles)} did not answer within {self.timeout:g} s: it is "
+                "frozen, cut off or busy. If it recovers, it still carries out this call."
+            ) from error
         except RayError as error:
             raise RuntimeError(
                 f"Shard {shard} of {len(self.handles)} is dead or unreachable ({type(error).__name__}). "
@@ -77,7 +92,28 @@ class Actors:
             ) from error
         return replies
 
-    def call_all(self, method: str, *values: Any) -> list[Any]:
+    def send(self, method: str, arguments: Round) -> list[Any]:
+        """`call` without waiting, and so with no replies. Later calls are still carried out after these."""
+        for shard, values in arguments.items():
+            with suppress(RayError):
+                getattr(self.handles[shard], method).remote(*values)
+        return []
+
+    def write(self, deliver: Callable[[Callable[[str, Round], list[Any]]], Result]) -> Result:
+        """Return `deliver(self.call)`, a write that the shards must get whole, and may get twice.
+
+        An interrupt can fall between two shards, or leave it unknown whether a call went out. Then the
+        write is sent again before the interrupt goes on its way.
+        """
+        need_ray()
+        try:
+            return deliver(self.call)
+        except BaseException as error:
+            if not isinstance(error.__cause__, RayError):
+                deliver(self.send)
+            raise
+
+    def call_all(self, method: str, *values: object) -> list[Any]:
         return self.call(method, dict.fromkeys(range(len(self.handles)), values))
 
     def stop(self) -> None:

@@ -11,7 +11,9 @@ from ..._buffers.gather import Gather, Part
 from ..._buffers.layout import Layout
 from ..._devices.backend import Backend
 from ..._samplers.results import Batch, register_results
+from ..._state.stream import Stream
 from ...kernels.shared.philox import uniform
+from ...kernels.shared.priority import uniform_slot
 from ._actors import Actors
 from ._routing import Partition, group, split
 from ._shard import parts_of_draw, to_wire
@@ -25,33 +27,41 @@ class Drawn(NamedTuple):
     rows: list[np.ndarray]
 
 
-def random_fractions(key: int, counter: int, count: int, strata: int) -> np.ndarray:
-    """Return the fractions of the total at which a `ReplayBuffer` with this stream would draw."""
-    numbers = np.arange(count)
+def split_by_mass(
+    stream: Stream, count: int, strata: int, totals: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the shard of each draw that one big buffer would make, and the fraction of its total."""
+    (key, counter), numbers = stream.position(), np.arange(count)
     fractions = np.atleast_1d(uniform(key % 2**64, counter + numbers, 0))
-    return (numbers % strata + fractions) / strata if strata else fractions
+    return split((numbers % strata + fractions) / strata if strata else fractions, totals)
+
+
+def split_by_count(stream: Stream, count: int, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the shard and slot of each draw that one big buffer without priorities would make."""
+    (key, counter), ends = stream.position(), np.cumsum(totals, dtype=np.int64)
+    places = np.atleast_1d(uniform_slot(int(ends[-1]), key % 2**64, counter + np.arange(count)))
+    owners = np.searchsorted(ends, places, "right")
+    return owners, places - np.append(0, ends)[owners]
 
 
 def draw_items(
     actors: Actors,
     partition: Partition,
-    fractions: np.ndarray,
+    owners: np.ndarray,
+    points: np.ndarray,
     totals: Sequence[float],
     least: Sequence[float] | None,
     beta: float,
 ) -> Drawn | None:
-    """Fetch the items at these fractions of all the mass, or return None if a shard has none left.
+    """Fetch the items at these points of these shards, or return None if a shard has no mass left.
 
     `least` is each shard's least positive mass, or None to normalise by the batch.
     """
-    count = len(fractions)
+    count = len(owners)
     indices, places = np.empty(count, np.int64), np.empty(count, np.int64)
     masses, stamps = np.empty(count), np.empty(count, np.int32)
-    groups, replies, rows, done = {}, [], [], 0
-    if count:
-        owners, within = split(fractions, np.array(totals))
-        groups = group(owners)
-        replies = actors.call("draw", {shard: (to_wire(within[own]),) for shard, own in groups.items()})
+    groups, rows, done = group(owners), [], 0
+    replies = actors.call("draw", {shard: (to_wire(points[own]),) for shard, own in groups.items()})
     floors = list(least or totals)
     for (shard, own), reply in zip(groups.items(), replies, strict=True):
         if reply is None:

@@ -1,34 +1,35 @@
-"""Prioritized replay spread over the nodes of a Ray cluster."""
+"""Replay spread over the nodes of a Ray cluster."""
 
 from __future__ import annotations
 
 import importlib
 import secrets
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ..._arrays.dtypes import as_dtype
 from ..._arrays.frameworks import NAMES, ArrayLike, Framework, framework_name
 from ..._arrays.host import check_holds
 from ..._buffers.layout import Layout
 from ..._buffers.replay import ReplayBuffer
-from ..._checks.arguments import Size, real_number, shape_of
+from ..._checks.arguments import Integer, Size, real_number, shape_of
 from ..._checks.inputs import PRIORITIES, check_indices, check_values, no_mass_error
 from ..._devices.backend import Backend, Device, open_backend, values_for
 from ..._devices.cpu import CpuBackend
 from ..._devices.fields import pack_on_host
 from ..._nesting.structure import key_from_json
-from ..._samplers.policies import MOST_EXPONENT
+from ..._samplers.policies import MOST_EXPONENT, no_priorities
 from ..._samplers.results import Batch, Draw
 from ..._state.container import PathLike
-from ..._state.shard_folder import saving
+from ..._state.shard_folder import Saved, checked_timeout, saving
 from ..._state.stream import Seed, Stream
-from ._actors import Actors, need_ray
-from ._draws import draw_items, hand_over_batch, random_fractions
+from ._actors import Actors, Round, need_ray
+from ._draws import Drawn, draw_items, hand_over_batch, split_by_count, split_by_mass
 from ._routing import Partition, group
 from ._shard import WEIGHED, layout_from, settings_of, text_of, to_wire
 
@@ -40,63 +41,71 @@ class ShardedReplayBuffer:
     """A `ReplayBuffer` of `capacity` items in all, held by `shards` actors on the running Ray cluster.
 
     This object is a handle: pass it to other actors, and each copy talks straight to the shards. Draws and
-    importance weights are those of one big buffer. The shards keep their items in host memory; `device`
-    and `framework` say where `sample` puts a batch. `save` and `load` take a folder that every node sees.
+    importance weights are those of one big buffer. `save` and `load` take a folder that every node sees.
+
+    Args:
+        capacity: The number of items in all shards together.
+        shards: The number of actors. They go to the cluster's nodes in turn, and keep items in host memory.
+        dtypes: The dtype to store a field in, by its name at any depth; by default that of the first item.
+        alpha: How much priorities count: 0 not at all, 1 in proportion.
+        eps: Added to every priority, so that a priority of 0 can still be drawn.
+        normalize: What the importance weights are divided by: the largest in the batch ("batch"), or the
+            largest among all drawable slots ("buffer").
+        prioritized: False gives plain replay: independent uniform draws, weights of 1, and no priorities.
+        timeout: The seconds to wait for the shards in each round of calls, after which `TimeoutError` names
+            one that is late; by default there is no limit. It is saved, and does not limit their start.
+        device: Where `sample` puts a batch: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
+        seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
     """
+
+    _prioritized = True  # For the pickles that do not say.
 
     def __init__(
         self,
-        capacity: int,
-        shards: int,
-        dtypes: Mapping[Any, Any] | None = None,
+        capacity: Integer,
+        shards: Integer,
+        dtypes: Mapping[Any, DTypeLike] | None = None,
         alpha: float = 0.6,
         eps: float = 1e-6,
         normalize: str = "batch",
         *,
+        prioritized: bool = True,
+        timeout: float | None = None,
         device: Device = "cpu",
         framework: Framework = None,
         seed: Seed = None,
     ) -> None:
-        partition = Partition(capacity, shards)
-        settings = settings_of(ReplayBuffer(1, dtypes, alpha, eps, normalize))
-        arguments = [(size, settings) for size in partition.sizes.tolist()]
-        self._start(
-            "create", arguments, partition, 0, Stream.from_seed(seed), open_backend(device, framework)
-        )
+        partition, timeout = Partition(capacity, shards), checked_timeout(timeout)
+        settings = settings_of(ReplayBuffer(1, dtypes, alpha, eps, normalize, prioritized=prioritized))
+        start = Saved(partition.capacity, 0, Stream.from_seed(seed), open_backend(device, framework), timeout)
+        self._start("create", [(size, settings) for size in partition.sizes.tolist()], start)
 
     @classmethod
-    def _from_files(
-        cls, files: Sequence[Path], capacity: int, turn: int, stream: Stream, backend: Backend
-    ) -> ShardedReplayBuffer:
-        buffer, partition = object.__new__(cls), Partition(capacity, len(files))
-        buffer._start("load", [(str(file),) for file in files], partition, turn, stream, backend)
+    def _from_files(cls, files: Sequence[Path], saved: Saved) -> ShardedReplayBuffer:
+        buffer = object.__new__(cls)
+        buffer._start("load", [(str(file),) for file in files], saved)
         return buffer
 
-    def _start(
-        self,
-        method: str,
-        arguments: Sequence[Sequence[Any]],
-        partition: Partition,
-        turn: int,
-        stream: Stream,
-        backend: Backend,
-    ) -> None:
+    def _start(self, method: str, arguments: Sequence[Sequence[object]], start: Saved) -> None:
+        capacity, turn, stream, backend, timeout = start
+        partition = Partition(capacity, len(arguments))
         self._actors = actors = Actors(partition.shards)
         try:
             shards = actors.call(method, dict(enumerate(arguments)))
             settings = shards[0]["settings"]
             layout = next((shard["layout"] for shard in shards if shard["layout"]), None)
             for number, (shard, size) in enumerate(zip(shards, partition.sizes, strict=True)):
-                if (shard["capacity"], shard["settings"], shard["layout"] or layout) != (
-                    size,
-                    settings,
-                    layout,
-                ):
+                found = shard["capacity"], shard["settings"], shard["layout"] or layout
+                if found != (size, settings, layout):
                     raise ValueError(f"The checkpoint is damaged: shard {number} is of another buffer.")
             actors.call_all("fix_fields", layout)
+            if timeout is not None:
+                actors.call_all("warm_up")
         except BaseException:
             actors.stop()
             raise
+        actors.timeout, self._prioritized = timeout, settings["prioritized"]
         self._partition, self._turn, self._stream, self._layout = partition, turn, stream, layout
         self._dtypes = {key_from_json(key): name for key, name in settings["dtypes"]}
         self._by_buffer = settings["normalize"] == "buffer"
@@ -130,12 +139,21 @@ class ShardedReplayBuffer:
             self._backend = open_backend(self._device, framework)
         return self._backend
 
+    def _host(self) -> Backend:
+        """Return what checks items: for the framework too, if this process has it open."""
+        return _HOST if self._backend is None else CpuBackend(self._backend.framework)
+
     def _known_fields(self) -> Layout | None:
         if self._fields is None and self._layout is not None:
-            self._fields = layout_from(self._layout, _HOST, 0)
+            self._fields = layout_from(self._layout, self._host(), 0)
         return self._fields
 
+    def _need_priorities(self, what: str) -> None:
+        if not self._prioritized:
+            raise no_priorities(what)
+
     def _priorities(self, priorities: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+        self._need_priorities("A priority")
         values = _HOST.floats(priorities, self._bounds)
         flat = values_for(_HOST, values, shape, "priorities").ravel()
         check_values(values, self._bounds)
@@ -151,38 +169,51 @@ class ShardedReplayBuffer:
         self._top = max(self._top, top, *replies)
 
     def extend(self, items: Any, priorities: ArrayLike = None) -> None:
-        """Store a batch: one structure whose every field has a leading batch axis.
+        """Store a batch of items, in one round of parallel calls.
 
-        By default the items take the largest priority of all shards, which may lag by a call.
+        Args:
+            items: One structure whose every field has a leading batch axis.
+            priorities: One for each item, or one for all; by default the largest priority of all shards,
+                which may lag by a call.
         """
         need_ray()
         if self._layout is None:
             self._layout = self._actors.call("fix_fields", {0: (None,)})[0] or self._layout
         known = self._known_fields()
         dtypes = {} if known else {key: as_dtype(name) for key, name in self._dtypes.items()}
-        fields = known or Layout.for_item(_HOST, 0, items, (None,), dtypes, "item")
+        fields = known or Layout.for_item(self._host(), 0, items, (None,), dtypes, "item")
         leaves, count = fields.intake.conform(fields.structure.leaves(items, "item"), (None,))
         rows = pack_on_host(fields.fields, leaves, count, fields.width).reshape(count, fields.width)
         given = None if priorities is None else self._priorities(priorities, (count,))
+        fields.intake.warn_if_too_wide(leaves)
         if count == 0:
             return
-        if known is None:
-            for field in fields.fields:
-                check_holds(field.dtype, self._framework or ("numpy" if self._device == "cpu" else "cupy"))
-            # Shard 0 decides between actors that offer their first items at once.
-            offered = text_of(fields)
-            (self._layout,) = self._actors.call("fix_fields", {0: (offered,)})
-            if self._layout != offered:
-                return self.extend(items, priorities)
-            self._fields = fields
+        for field in () if known else fields.fields:
+            check_holds(field.dtype, self._framework or ("numpy" if self._device == "cpu" else "cupy"))
+        if not self._deal(fields, (known and self._layout) or text_of(fields), rows, given):
+            self.extend(items, priorities)
+
+    def _deal(self, fields: Layout, layout: str, rows: np.ndarray, given: np.ndarray | None) -> bool:
+        """Send packed rows to the shards, or return False if another handle has just fixed other fields."""
         with self._writing:
             top = self._top if given is None else max(self._top, float(given.max()))
+            token, turn = secrets.randbits(62), (self._turn + len(rows)) % self.capacity
+            common = token, top, layout
             arguments = {
-                shard: (top, self._layout, to_wire(rows[own]), None if given is None else to_wire(given[own]))
-                for shard, own in self._groups(self._partition.deal(self._turn, count), top).items()
+                shard: (*common, to_wire(rows[own]), None if given is None else to_wire(given[own]))
+                for shard, own in self._groups(self._partition.deal(self._turn, len(rows)), top).items()
             }
-            self._heard(top, self._actors.call("extend", arguments))
-            self._turn = (self._turn + count) % self.capacity
+
+            def deliver(call: Callable[[str, Round], list[float]]) -> bool:
+                if self._layout is None:  # Shard 0 decides between actors that offer first items at once.
+                    (self._layout,) = self._actors.call("fix_fields", {0: (layout,)})
+                if self._layout != layout:
+                    return False
+                self._fields, self._turn = fields, turn
+                self._heard(top, call("extend", arguments))
+                return True
+
+            return self._actors.write(deliver)
 
     def _weigh(self) -> tuple[Sequence[float], Sequence[float]]:
         """Return every shard's total mass and least positive mass."""
@@ -195,21 +226,40 @@ class ShardedReplayBuffer:
         self._layout = self._layout or max(replies, key=len)[WEIGHED.size :].decode() or None
         return totals, least
 
-    def sample(self, size: Size, beta: float = 0.4, stratified: bool = True) -> Batch:
-        """Draw items with their importance weights, in two rounds of parallel calls."""
+    def _draw(self, count: int, strata: int, beta: float) -> Drawn | None:
+        """Return None if a shard lost all its mass between the two rounds."""
+        totals, least = self._weigh()
+        owners = points = np.empty(0, np.int64)
+        if count and not any(totals):
+            raise no_mass_error()
+        if count and self._prioritized:
+            owners, points = split_by_mass(self._stream, count, strata, np.array(totals))
+        elif count:
+            owners, points = split_by_count(self._stream, count, np.array(totals))
+        floor = least if self._by_buffer else None
+        return draw_items(self._actors, self._partition, owners, points, totals, floor, beta)
+
+    def sample(self, size: Size, beta: float = 0.4, stratified: bool | None = None) -> Batch:
+        """Draw items with their importance weights, in two rounds of parallel calls.
+
+        Args:
+            size: How many to draw, or a shape.
+            beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully.
+            stratified: Draw once from each of `size` equal slices of the total. The batch is then in slot
+                order. By default True if the buffer is prioritized, and otherwise False.
+
+        Raises:
+            ValueError: Nothing can be drawn yet.
+        """
         need_ray()
         shape, count, width = shape_of(size)
-        beta = real_number(beta, "beta", MOST_EXPONENT)
-        backend = self._results_backend()
+        beta = real_number(beta, "beta", MOST_EXPONENT) * self._prioritized  # At 0 every weight is 1.
+        if stratified:
+            self._need_priorities("stratified=True")
+        backend, drawn = self._results_backend(), None
         with self._drawing:
-            fractions = random_fractions(*self._stream.position(), count, width if stratified else 0)
-            drawn = None
-            while drawn is None:  # Again only if a shard lost all its mass between the rounds.
-                totals, least = self._weigh()
-                if count and not any(totals):
-                    raise no_mass_error()
-                floor = least if self._by_buffer else None
-                drawn = draw_items(self._actors, self._partition, fractions, totals, floor, beta)
+            while drawn is None:
+                drawn = self._draw(count, width if stratified is None or stratified else 0, beta)
             batch = hand_over_batch(backend, self._known_fields(), drawn, shape)
             self._stream.advance(count)
             return batch
@@ -217,8 +267,12 @@ class ShardedReplayBuffer:
     def update(self, draw: Draw | ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of drawn items, in one round, skipping those that were overwritten since.
 
-        Plain indices in place of `draw` have no such check.
+        Args:
+            draw: What `sample` returned. Plain indices of any shape serve too, but have no check for
+                overwritten items.
+            priorities: Non-negative numbers, such as `abs(td_error)`: one for each index, or one for all.
         """
+        self._need_priorities("update")
         indices = _HOST.indices(draw.indices if isinstance(draw, Draw) else draw, "indices", self.capacity)
         stamps = _HOST.stamps(draw.stamps) if isinstance(draw, Draw) else None
         if stamps is not None and stamps.shape != indices.shape:
@@ -237,7 +291,7 @@ class ShardedReplayBuffer:
             )
             for shard, own in self._groups(owners, top).items()
         }
-        self._heard(top, self._actors.call("update", arguments))
+        self._actors.write(lambda call: self._heard(top, call("update", arguments)))
 
     def __len__(self) -> int:
         return sum(self._actors.call_all("length"))
@@ -248,13 +302,21 @@ class ShardedReplayBuffer:
         return self._partition.capacity
 
     def reseed(self, seed: Seed) -> None:
-        """Restart this handle's random stream. Until then, a copy of a handle repeats the original's."""
+        """Restart this handle's random stream. Until then, a copy of a handle repeats the original's.
+
+        Args:
+            seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
+        """
         stream = Stream.from_seed(seed)
         with self._drawing:
             self._stream = stream
 
     def to(self, device: Device) -> ShardedReplayBuffer:
-        """Return a handle on the same shards that puts its batches on `device`, continuing the stream."""
+        """Return a handle on the same shards that continues the same random stream.
+
+        Args:
+            device: Where it puts its batches: "cpu", "cuda", "cuda:N" or a `torch.device`.
+        """
         moved = object.__new__(type(self))
         moved.__setstate__({**self.__getstate__(), "_device": device})
         moved._device, moved._turn = moved._results_backend().device, self._turn
@@ -267,6 +329,7 @@ class ShardedReplayBuffer:
                 "capacity": self.capacity,
                 "shards": self._partition.shards,
                 "turn": self._turn,
+                "timeout": self._actors.timeout,
                 "device": self._device,
                 "framework": self._framework,
                 **self._stream.state(),
@@ -275,7 +338,8 @@ class ShardedReplayBuffer:
                 self._actors.call("save", {shard: (str(file),) for shard, file in enumerate(files)})
 
     def __repr__(self) -> str:
+        policy = "" if self._prioritized else "prioritized=False, "
         return (
             f"{type(self).__name__}(capacity={self.capacity}, shards={self._partition.shards}, "
-            f"device={self._device!r}, framework={self._framework!r})"
+            f"{policy}device={self._device!r}, framework={self._framework!r})"
         )

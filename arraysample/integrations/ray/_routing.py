@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..._checks.arguments import item_count, whole_number
+from ..._checks.arguments import Integer, item_count, whole_number
 
 _LONGEST_RUN = 256
 _FEWEST_LAPS = 64
@@ -15,7 +15,7 @@ _FEWEST_LAPS = 64
 class Partition:
     """Shard s owns `sizes[s]` consecutive indices, from `starts[s]` on."""
 
-    def __init__(self, capacity: int, shards: int) -> None:
+    def __init__(self, capacity: Integer, shards: Integer) -> None:
         self.capacity = item_count(capacity)
         self.shards = whole_number(shards, "shards", 1, self.capacity)
         smallest, extra = divmod(self.capacity, self.shards)

@@ -5,27 +5,29 @@ from __future__ import annotations
 import json
 import os
 import struct
-from typing import Any
+from collections import OrderedDict
 
 import numpy as np
 
+from ..._buffers.buffer import plan_items
 from ..._buffers.layout import Layout
 from ..._buffers.replay import ReplayBuffer
 from ..._devices.backend import Backend, open_backend
-from ..._devices.fields import banks
+from ..._devices.fields import column
 from ..._nesting.structure import key_from_json
-from ..._samplers.results import Draw
 from ..._state.container import reading, write_file
+from ..._state.stateful import State
 from ...kernels.shared.layout import LEAST_GAP, TOP
 from ...kernels.shared.tree import root, scale
 
 Wire = bytes | np.ndarray
 
-SETTINGS = ("dtypes", "alpha", "eps", "normalize")
+SETTINGS = ("dtypes", "alpha", "eps", "normalize", "prioritized")
 WEIGHED = struct.Struct("3d")  # The largest priority, the total mass and the least positive mass.
 
 _INLINE = 100_000  # Ray sends smaller values inside the call, and larger ones through its object store.
 _DENORMAL = 1e-280
+_MOST_TOKENS = 4096  # A write that is sent again comes long before this many others.
 
 
 def to_wire(array: np.ndarray) -> Wire:
@@ -59,10 +61,16 @@ def layout_from(text: str, backend: Backend, capacity: int) -> Layout:
     return Layout.from_json(backend, capacity, {"structure": structure, "fields": fields}, "item")
 
 
-def settings_of(buffer: ReplayBuffer) -> dict[str, Any]:
+def settings_of(buffer: ReplayBuffer) -> State:
     """Return the constructor's arguments that all shards share, as JSON values."""
     state = buffer._snapshot()
     return {name: state[name] for name in SETTINGS}
+
+
+def _columns(layout: Layout, rows: np.ndarray) -> list[np.ndarray]:
+    """Return a view of each field in flat packed rows."""
+    leading = (len(rows) // layout.width,)
+    return [column(np.ndarray, rows, field.packed(layout.width), leading) for field in layout.fields]
 
 
 def _unseen(path: str) -> FileNotFoundError:
@@ -77,19 +85,30 @@ class Shard:
 
     _buffer: ReplayBuffer
     _layout: str | None
+    _tokens: OrderedDict[int, None]  # Those of the latest calls of `extend`.
 
-    def create(self, capacity: int, settings: dict[str, Any]) -> dict[str, Any]:
+    def create(self, capacity: int, settings: State) -> State:
         dtypes = {key_from_json(key): name for key, name in settings["dtypes"]}
         return self._hold(ReplayBuffer(capacity, **{**settings, "dtypes": dtypes}))
 
-    def load(self, path: str) -> dict[str, Any]:
+    def warm_up(self) -> None:
+        """Use every kernel once, so that no later call's timeout has to cover their compilation."""
+        rehearsal = Shard()
+        rehearsal._hold(ReplayBuffer(1, prioritized=self._policy.prioritized))
+        layout = text_of(Layout.for_item(self._ring.backend, 1, 0, (), {}, "item"))
+        rehearsal.extend(0, 1.0, layout, bytes(8), None)
+        rehearsal.draw(bytes(8))
+        if self._policy.prioritized:
+            rehearsal.update(1.0, bytes(8), None, bytes(8))
+
+    def load(self, path: str) -> State:
         if not os.path.isfile(path):
             raise _unseen(path)
         with reading(path, [ReplayBuffer]) as (_, state):
             return self._hold(ReplayBuffer._from_state(state, open_backend("cpu", None)))
 
-    def _hold(self, buffer: ReplayBuffer) -> dict[str, Any]:
-        self._buffer = buffer
+    def _hold(self, buffer: ReplayBuffer) -> State:
+        self._buffer, self._tokens = buffer, OrderedDict()
         self._policy, _, self._ring = buffer._state
         self._layout = self._ring.layout and text_of(self._ring.layout)
         return {
@@ -117,31 +136,35 @@ class Shard:
         return self._layout
 
     def _exchange_top(self, top: float) -> float:
-        words = self._policy.meta.view(np.float64)
-        words[TOP] = top = max(top, words.item(TOP))
-        return top
+        policy = self._policy
+        if policy.prioritized and top > policy.real(TOP):
+            self._buffer.max_priority = top
+        return policy.real(TOP)
 
-    def _total_and_least(self) -> list[float]:
+    def _total_and_least(self) -> tuple[float, float]:
         """The least positive mass is kept only for `normalize="buffer"`, which alone uses it."""
+        if not self._policy.prioritized:
+            return self._ring.count(), 1.0
         nodes, meta = self._policy.nodes, self._policy.meta
-        return [nodes.item(root(meta)), nodes.item(root(meta) + meta[LEAST_GAP])]
+        return nodes.item(root(meta)), nodes.item(root(meta) + meta[LEAST_GAP])
 
-    def extend(self, top: float, layout: str, rows: Wire, priorities: Wire | None) -> float:
-        self.fix_fields(layout)
-        self._exchange_top(top)
-        fields, width = self._ring.layout.fields, self._ring.layout.width
-        source = bytes(rows)
-        plan = np.array(
-            [(at, stride, size, offset, width, 0) for at, stride, offset, size in banks(fields)], np.int64
-        )
-        given = None if priorities is None else _from_wire(priorities, np.float64)
-        self._ring.append(self._policy, (source, plan.reshape(-1, 6), len(source) // width, (), ()), given)
+    def extend(self, token: int, top: float, layout: str, rows: Wire, priorities: Wire | None) -> float:
+        """Store packed rows, unless a call with this `token` has stored them already."""
+        if token not in self._tokens:
+            self._tokens[token] = None
+            if len(self._tokens) > _MOST_TOKENS:
+                self._tokens.popitem(last=False)
+            self.fix_fields(layout)
+            self._exchange_top(top)
+            fields, packed = self._ring.layout, np.frombuffer(rows, np.uint8)
+            new = fields.intake.take(_columns(fields, packed), (len(packed) // fields.width,))
+            given = None if priorities is None else _from_wire(priorities, np.float64)
+            self._ring.append(self._policy, new, given)
         return self._exchange_top(top)
 
     def update(self, top: float, slots: Wire, stamps: Wire | None, priorities: Wire) -> float:
-        indices = _from_wire(slots, np.int64)
-        draw = indices if stamps is None else Draw(indices, None, _from_wire(stamps, np.int32))
-        self._buffer.update(draw, _from_wire(priorities, np.float64))
+        drawn = self._policy.no_stamps if stamps is None else _from_wire(stamps, np.int32)
+        self._policy.update(_from_wire(slots, np.int64), drawn, _from_wire(priorities, np.float64))
         return self._exchange_top(top)
 
     def weigh(self, top: float = 0.0, with_layout: bool = False) -> bytes:
@@ -149,21 +172,31 @@ class Shard:
         layout = (self._layout or "") if with_layout else ""
         return WEIGHED.pack(self._exchange_top(top), *self._total_and_least()) + layout.encode()
 
-    def draw(self, fractions: Wire) -> Wire | None:
-        """The second round: return the items at these fractions of the total, or None if that is now 0."""
-        policy, ring = self._policy, self._ring
-        total, least = self._total_and_least()
-        if total == 0 or ring.layout is None:
-            return None
-        points = np.frombuffer(fractions, np.float64)
-        count, width = len(points), ring.layout.width
-        reply = np.zeros(16 + count * (20 + width), np.uint8)
-        sums, slots, masses, stamps, rows = parts_of_draw(reply, count)
+    def _find(self, points: Wire, total: float) -> np.ndarray:
+        if not self._policy.prioritized:
+            return _from_wire(points, np.int64)
+        fractions, policy = np.frombuffer(points, np.float64), self._policy
         # A plain product rounds unfairly among denormals.
-        targets = points * total if total > _DENORMAL else np.array([scale(x, total) for x in points])
+        targets = fractions * total if total > _DENORMAL else np.array([scale(x, total) for x in fractions])
+        slots = np.empty(len(targets), np.int64)
         policy.backend.kernels.search(policy.nodes, policy.meta, targets, slots)
-        sums[:], masses[:], stamps[:] = (total, least), policy.nodes[slots], policy.stamps[slots]
-        for at, stride, offset, size in banks(ring.layout.fields):
-            bank = np.ndarray((ring.capacity, size), np.uint8, ring.rows, at, (stride, 1))
-            rows.reshape(count, width)[:, offset : offset + size] = bank[slots]
+        return slots
+
+    def draw(self, points: Wire) -> Wire | None:
+        """The second round: return the items at these fractions of the total, or None if that is now 0.
+
+        Without priorities the points are slots.
+        """
+        policy, ring, fields = self._policy, self._ring, self._ring.layout
+        total, least = self._total_and_least()
+        if total == 0:
+            return None
+        found = self._find(points, total)
+        reply = np.zeros(16 + len(found) * (20 + fields.width), np.uint8)
+        sums, slots, masses, stamps, rows = parts_of_draw(reply, len(found))
+        sums[:], slots[:], stamps[:] = (total, least), found, policy.stamps[found]
+        masses[:] = policy.nodes[found] if policy.prioritized else 1
+        leaves = plan_items(fields, found.shape).run(ring.rows, found)
+        for target, leaf in zip(_columns(fields, rows), leaves, strict=True):
+            target[...] = leaf
         return to_wire(reply)
