@@ -6,14 +6,11 @@ docs/folders.md describes the files, which are a stored format.
 from __future__ import annotations
 
 import copy
-import mmap
 import os
-import shutil
-import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,51 +19,31 @@ from .._checks.arguments import whole_number
 from .._devices.cpu import CpuBackend
 from .._devices.file_lock import FileLock, need_file_locks
 from .._samplers.policies import Policy
-from .._state.container import PathLike, read_index, replacing, write_index
+from .._state.container import PathLike, damage_as_value_error, read_index, write_index
 from .._state.stateful import State
 from .._state.stream import MOST_DRAWS, Stream
 from ..kernels.cpu import journal
 from ..kernels.shared.layout import COUNTER, HIGH
+from .files import STATUS, claiming, map_file, new_file
 from .layout import Layout
+from .recovery import finish_pending, leave_pending, undo
 from .ring import Memory, Ring
 from .step_ring import StepRing, check_marks
 
 FORMAT = 1
 INDEX = "buffer.json"
 
-_BUSY, _FIXED = 0, 1  # The words of the file "status".
-_JOURNALLED = {
-    journal.ROWS: "rows",
-    journal.WRITTEN: "written",
-    journal.STAMPS: "stamps",
-    journal.NODES: "nodes",
-    journal.MARKS: "marks",
-}
+_BUSY, _FIXED = 0, 1  # The words of the status file.
+_STATUS_BYTES = 16
+_FIELDS = "fields.json"
+
+Parts = TypeVar("Parts", bound=tuple[Policy, Stream, Ring])
 
 
-def _map(path: Path, size: int, least: int) -> np.ndarray:
-    """Map `size` bytes of a file that has at least `least`. Reserving them now rules out a SIGBUS later."""
-    with open(path, "r+b") as file:
-        if os.fstat(file.fileno()).st_size < least:
-            raise ValueError(f"the file {path.name} is cut short")
-        try:
-            os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            raise OSError(
-                error.errno, f"{error.strerror}: the buffer needs {size:,} bytes for", str(path)
-            ) from None
-        return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
-
-
-def _new_file(path: Path, size: int) -> np.ndarray:
-    path.unlink(missing_ok=True)
-    path.touch()
-    return _map(path, size, 0)
-
-
-def _arrays_of(state: Any) -> dict[str, np.ndarray]:
+def _arrays_of(state: tuple[Policy, Stream, Ring]) -> dict[str, np.ndarray]:
+    """Return a buffer's arrays, less the rows, by the names of their files."""
     policy, stream, ring = state
-    arrays = {"stream": stream.words, "meta": policy.meta, "stamps": policy.stamps, "written": ring.written}
+    arrays = {"stream": stream.words, "written": ring.written, "meta": policy.meta, "stamps": policy.stamps}
     return (
         arrays
         | ({"nodes": policy.nodes} if policy.has_tree else {})
@@ -74,27 +51,30 @@ def _arrays_of(state: Any) -> dict[str, np.ndarray]:
     )
 
 
+def _stored(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Cut off what is rebuilt, and so is no part of the format."""
+    lengths = {"meta": HIGH, "nodes": len(arrays["stamps"])}
+    return {name: array[: lengths.get(name)] for name, array in arrays.items()}
+
+
+def _replaceable(arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """Return what `clear` and a new alpha replace."""
+    return [array for name, array in _stored(arrays).items() if name not in ("stream", "marks")]
+
+
+def _places(layout: Layout) -> list[list[int]]:
+    return [[field.at, field.stride] for field in layout.fields]
+
+
+def _checking(path: Path) -> AbstractContextManager[None]:
+    return damage_as_value_error(path, FileNotFoundError, IsADirectoryError, LookupError, ValueError)
+
+
 @contextmanager
 def creating(path: PathLike) -> Iterator[Folder]:
-    """Claim an absent or empty folder, and leave it as it was if the block fails."""
-    need_file_locks()
-    folder = Path(path).resolve()
-    existed = folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError
-        (folder / "status").touch(exist_ok=False)  # Only one of two processes gets past this.
-    except FileExistsError:
-        raise FileExistsError(
-            f"{folder} is not an empty folder. To use the buffer in it, call arraysample.attach(path)."
-        ) from None
-    try:
-        yield Folder(folder, _map(folder / "status", 16, 0))
-    except BaseException:
-        for entry in [folder] if not existed else list(folder.iterdir()):
-            (shutil.rmtree if entry.is_dir() else os.unlink)(entry)
-        raise
+    """Yield a new folder, for the block to `publish` a buffer in."""
+    with claiming(path) as folder:
+        yield Folder(folder, map_file(folder / STATUS, _STATUS_BYTES, 0))
 
 
 class Folder(Memory):
@@ -106,6 +86,7 @@ class Folder(Memory):
         super().__init__()
         self.path, self._status = path, status.view(np.int64)
         self._arrays: dict[str, np.ndarray] = {}
+        self._offered_types: list[type] | None = None  # The user's classes in this handle's first item.
         self._policy: Policy
         self.index: State
 
@@ -113,11 +94,17 @@ class Folder(Memory):
     def existing(cls, path: PathLike) -> Folder:
         need_file_locks()
         path = Path(path).resolve()
-        if INDEX not in os.listdir(path):
+        names = os.listdir(path)
+        if INDEX not in names and STATUS in names:
+            raise ValueError(
+                f"{path} is damaged or unfinished: it has no {INDEX}. If no process is still building a "
+                "buffer there, remove the folder."
+            )
+        if INDEX not in names:
             raise ValueError(f"{path} is a foreign folder: no buffer was built with it as folder=.")
         index = read_index(path / INDEX, FORMAT)
-        with _damage_as_value_error(path):
-            folder = cls(path, _map(path / "status", 16, 16))
+        with _checking(path):
+            folder = cls(path, map_file(path / STATUS, _STATUS_BYTES))
             folder.index = index["buffer"]
         return folder
 
@@ -126,10 +113,10 @@ class Folder(Memory):
         kinds = {"masses": np.float64, "stamps": np.int32, "positions": np.int64, "following": np.int64}
         return self.index | {key: np.empty(0, dtype) for key, dtype in kinds.items()}
 
-    def publish(self, state: Any, snapshot: State) -> Any:
+    def publish(self, state: Parts, snapshot: State) -> Parts:
         """Write out a new buffer, and return its state over the files. The index comes last."""
         for name, array in _arrays_of(state).items():
-            _new_file(self.path / name, array.nbytes)[:] = array.reshape(-1).view(np.uint8)
+            new_file(self.path / name, array.nbytes).view(array.dtype)[:] = array.ravel()
         settings = {
             key: value for key, value in snapshot.items() if not framework_of(value) and key != "structure"
         }
@@ -137,68 +124,63 @@ class Folder(Memory):
         write_index(self.path / INDEX, {"format": FORMAT, "buffer": self.index})
         return self.join(state)
 
-    def join(self, state: Any) -> Any:
+    def join(self, state: Parts) -> Parts:
         """Return a state of this folder's settings with the files in place of its arrays, checked."""
         policy, _, ring = state
-        # What follows these many bytes of a file is rebuilt, and so is no part of the format.
-        kept = {"meta": 8 * HIGH, "nodes": 8 * policy.capacity}
-        with _damage_as_value_error(self.path):
-            for name, like in _arrays_of(state).items():
-                memory = _map(self.path / name, like.nbytes, kept.get(name, like.nbytes))
-                self._arrays[name] = memory.view(like.dtype).reshape(like.shape)
-        arrays = self._arrays
-        policy.meta, policy.stamps, policy.nodes = (
-            arrays["meta"],
-            arrays["stamps"],
-            arrays.get("nodes", policy.nodes),
-        )
+        arrays, own = self._arrays, _arrays_of(state)
+        lock = policy.backend.lock = FileLock(policy.backend.lock, self.path / INDEX)
+        # Where a file system cannot reserve space, the C library rewrites bytes. So nobody may write now.
+        with lock, _checking(self.path):
+            for (name, like), stored in zip(own.items(), _stored(own).values(), strict=True):
+                memory = map_file(self.path / name, like.nbytes, stored.nbytes)
+                arrays[name] = memory.view(like.dtype).reshape(like.shape)
+        policy.meta, policy.stamps = arrays["meta"], arrays["stamps"]
+        policy.nodes = arrays.get("nodes", policy.nodes)
         ring.home, ring.written = self, arrays["written"]
-        if "marks" in arrays:
+        if isinstance(ring, StepRing):
             ring.marks = arrays["marks"]
         self._policy = copy.copy(policy)
         self._policy.backend = CpuBackend(None)  # The buffer's own would keep this folder mapped, in a cycle.
-        policy.backend.lock = FileLock(self.path / INDEX, self._status.data, self._repair)
-        with policy.backend.lock:
+        lock.guard(self._status.data, self._repair)
+        with lock:
             self._repair()
             ring.settle()
-        return state._replace(stream=Stream(arrays["stream"], shared=True))
+        return state._replace(stream=Stream(arrays["stream"], shared=True))  # type: ignore[attr-defined]
 
     def offer(self, ring: Ring, layout: Layout) -> np.ndarray:
-        self._offered = layout
-        rows = _new_file(self.path / "rows", layout.size)
-        self._use_journal(_new_file(self.path / "journal", ring.journal_size(layout)))
-        write_index(
-            self.path / "fields.json", {"format": FORMAT, **layout.to_json(), "places": _places(layout)}
-        )
+        # Not the layout, which would keep this folder mapped, in a cycle.
+        self._offered_types = layout.structure.types()
+        rows = new_file(self.path / "rows", layout.size)
+        self._use_journal(new_file(self.path / "journal", ring.journal_size(layout)))
+        write_index(self.path / _FIELDS, {"format": FORMAT, **layout.to_json(), "places": _places(layout)})
         return rows
 
     def fixed(self, ring: Ring, stored: bool) -> tuple[Layout, np.ndarray] | None:
-        offered, self._offered = self._offered, None
         if not (stored or self._status[_FIXED]):
-            if offered:  # Give back the space of a first item that was refused.
-                (self.path / "rows").unlink(missing_ok=True)
+            if self._offered_types is not None:  # Give back the space of a first item that was refused.
+                for name in ("rows", "journal", _FIELDS):
+                    (self.path / name).unlink(missing_ok=True)
+                self._offered_types = None
             return None
         self._status[_FIXED] = 1
-        with _damage_as_value_error(self.path):
-            index = read_index(self.path / "fields.json", FORMAT)
-            types = offered.structure.types() if offered else ()
+        index = read_index(self.path / _FIELDS, FORMAT)
+        with _checking(self.path):
+            types = self._offered_types or ()
             layout = Layout.from_json(ring.backend, ring.capacity, {**index, "types": types}, ring.item_name)
             if index["places"] != _places(layout):
                 raise ValueError("its fields are not where they should be")
-            self._use_journal(_map(self.path / "journal", ring.journal_size(layout), 8 * journal.RECORDS))
-            return layout, _map(self.path / "rows", layout.size, layout.size)
+            self._use_journal(map_file(self.path / "journal", ring.journal_size(layout), 8 * journal.RECORDS))
+            return layout, map_file(self.path / "rows", layout.size)
 
     def _use_journal(self, memory: np.ndarray) -> None:
         self.journal = memory.view(np.int64)
         self.journal[journal.KEPT] = 1
 
-    def adopt(self, old: Any, new: Any) -> Any:
+    def adopt(self, old: Parts, new: Parts) -> Parts:
         """The new arrays go into a file first, so that the next process can finish if this one is killed."""
-        if new.policy is not old.policy:
+        if new[0] is not old[0]:
             self._status[_BUSY] += 1  # Leaving the lock early then leaves it set.
-            with replacing(self.path / "pending.npz") as file:
-                arrays = _arrays_of(new)
-                np.savez(file, **{name: arrays[name] for name in arrays.keys() - {"stream", "marks"}})
+            leave_pending(self.path, _replaceable(_arrays_of(new)))
             self._repair()
             self._status[_BUSY] -= 1
         return old
@@ -206,14 +188,9 @@ class Folder(Memory):
     def _repair(self) -> None:
         """Take back or finish what a killed process left, check the arrays, and rebuild the sums."""
         arrays, policy = self._arrays, self._policy
-        with _damage_as_value_error(self.path):
-            self._undo()
-            if (pending := self.path / "pending.npz").exists():
-                with np.load(pending) as members:
-                    for name, array in members.items():
-                        length = {"meta": HIGH, "nodes": policy.capacity}.get(name, len(array))
-                        arrays[name][:length] = array[:length]
-                pending.unlink()
+        with _checking(self.path):
+            undo(self.path, arrays)
+            finish_pending(self.path, _replaceable(arrays))
             written, rows = arrays["written"], policy.capacity // len(arrays["written"])
             if written.min() < 0 or written.max() >= 2 * rows:
                 raise ValueError("a cursor is out of range")
@@ -222,35 +199,3 @@ class Folder(Memory):
                 check_marks(arrays["marks"][:, word], word)
             rebuilt = policy.rebuilt(min(int(written.max()), rows) * len(written))
         policy.nodes[:], policy.stamps[:], policy.meta[:] = rebuilt.nodes, rebuilt.stamps, rebuilt.meta
-
-    def _undo(self) -> None:
-        path = self.path / "journal"
-        size = path.stat().st_size & ~7 if path.exists() else 0
-        words = _map(path, size, size).view(np.int64) if size >= 8 * journal.RECORDS else self.journal
-        end = journal.RECORDS + int(words[journal.LENGTH])
-        arrays = dict(self._arrays)
-        while end != journal.RECORDS:
-            number, offset, count = words[end - journal.TRAILER : end].tolist()
-            start = end - journal.TRAILER - (count + 7) // 8
-            if min(offset, count) < 0 or start < journal.RECORDS:
-                raise ValueError("its journal is scrambled")
-            if "rows" not in arrays:
-                length = (self.path / "rows").stat().st_size
-                arrays["rows"] = _map(self.path / "rows", length, 1)
-            if count:
-                target = arrays[_JOURNALLED[number]].reshape(-1).view(np.uint8)
-                target[offset : offset + count] = words[start:end].view(np.uint8)[:count]
-            end = start
-        words[journal.LENGTH] = 0
-
-
-def _places(layout: Layout) -> list[list[int]]:
-    return [[field.at, field.stride] for field in layout.fields]
-
-
-@contextmanager
-def _damage_as_value_error(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (FileNotFoundError, LookupError, EOFError, ValueError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error

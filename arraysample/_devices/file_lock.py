@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from types import FrameType
 from typing import IO
 
-from .locks import new_lock
+from .locks import Lock
 
 if hasattr(os, "posix_fallocate"):
     from fcntl import LOCK_EX, LOCK_UN, flock
@@ -36,30 +35,35 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_inherited)
 
 
-def _is_running(frame: FrameType, caller: FrameType | None) -> bool:
-    while caller is not None and caller is not frame:
-        caller = caller.f_back
-    return caller is frame
+def _nothing(*_: object) -> None:
+    pass
 
 
 class FileLock:
-    """A re-entrant `flock` on a file that is never mapped, since a mapping keeps a descriptor of its own.
+    """A re-entrant `flock` for `with`, on a file that is never mapped: a mapping keeps a descriptor.
 
     Unlike a POSIX record lock, it is not dropped when the process closes another descriptor of the file.
-    `busy[0]` is in shared memory, and is not 0 while the lock is held. So whoever finds it set knows that
-    the last holder did not finish, and calls `repair`.
+    `threads` is the owner's own lock, which keeps its place in the order in which a fork takes them all.
     """
 
-    def __init__(self, path: Path, busy: memoryview, repair: Callable[[], None]) -> None:
-        self._path, self._busy, self._repair = path, busy, repair
-        self._threads = new_lock()
-        self._frames: list[FrameType] = []  # Those that are inside `with`, outermost first.
-        self._file: IO[bytes] | None = None
-        self._descriptor = -1
-        self._identity = os.stat(path)
+    _file: IO[bytes] | None = None
+
+    def __init__(self, threads: Lock, path: Path) -> None:
+        self._threads, self._path, self._identity = threads, path, os.stat(path)
+        self._is_owned: Callable[[], bool] = threads._is_owned  # type: ignore[attr-defined]
+        self._descriptor, self._held = -1, False
+        self.guard(memoryview(bytearray(1)), _nothing)
         _open_locks.add(self)
 
+    def guard(self, busy: memoryview, repair: Callable[[], None]) -> None:
+        """Keep `busy[0]`, which is in shared memory, above 0 while the lock is held.
+
+        So whoever finds it set knows that the last holder did not finish, and calls `repair`.
+        """
+        self._busy, self._repair = busy, repair
+
     def _open(self) -> int:
+        self.close()
         self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115  It lives as long as the lock.
         if not os.path.samestat(os.fstat(self._file.fileno()), self._identity):
             raise FileNotFoundError(f"{self._path.parent} now holds another buffer. Attach to it afresh.")
@@ -74,28 +78,40 @@ class FileLock:
     __del__ = close
 
     def __enter__(self) -> None:
-        frames, caller = self._frames, sys._getframe(1)
-        self._threads.acquire()
-        while frames and not _is_running(frames[-1], caller.f_back):  # An interrupt kept it from leaving.
-            frames.pop()
-            self._threads.release()
-        try:
-            frames.append(caller)
-            if len(frames) == 1:
-                flock(self._descriptor if self._descriptor >= 0 else self._open(), LOCK_EX)
-                if self._busy[0]:
-                    self._repair()
-                self._busy[0] = 1
-        except BaseException:
-            frames[:] = [frame for frame in frames if frame is not caller]
-            if not frames and self._descriptor >= 0:
-                flock(self._descriptor, LOCK_UN)
-            self._threads.release()
-            raise
+        if not self._is_owned():
+            self._threads.acquire()
+        if not self._held:  # Also for a signal handler that interrupts this thread's wait.
+            flock(self._descriptor if self._descriptor >= 0 else self._open(), LOCK_EX)
+            if self._busy[0]:
+                self._repair()
+            self._busy[0] = 1
+            self._held = True
 
-    def __exit__(self, *exception: object) -> None:
-        if len(self._frames) == 1:
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        """Ctrl-C can stop any Python function before its first line, and other processes would then wait.
+
+        So the outermost `with`, which looks this up before it enters, gets an object that only it holds.
+        If it drops that object before `_leave` has run to its end, `_abandon` frees the lock.
+        """
+        if self._is_owned():
+            return _nothing
+        watch: list[object] = []
+        leave = partial(self._leave, watch)
+        return watch.append(weakref.ref(leave, self._abandon)) or leave  # type: ignore[func-returns-value]
+
+    def _leave(self, watch: list[object], *exception: object) -> None:
+        while self._held:  # A signal handler can take it again just after the system call.
+            self._held = False
             self._busy[0] -= 1
             flock(self._descriptor, LOCK_UN)
-        self._frames.pop()
         self._threads.release()
+        watch.clear()
+
+    def _abandon(self, _: object) -> None:
+        """`busy` stays set, since a repair may not have finished."""
+        if self._is_owned():
+            self._held = False
+            if self._descriptor >= 0:
+                flock(self._descriptor, LOCK_UN)
+            self._threads.release()

@@ -6,23 +6,23 @@ from __future__ import annotations
 # may need, so they must be registered before ours, which waits for such calls.
 import concurrent.futures.thread  # noqa: F401
 import os
-import threading
 import weakref
-from typing import Any
+from _thread import RLock as Lock
 
 FORKS = [0]  # How many forks lie between this process and the one that imported the package.
 
-_registry = threading.RLock()
-_locks: dict[weakref.ref[Any], None] = {}  # Oldest first, the order in which a copy takes two.
-_held: list[Any] = []
+_registry = Lock()
+_locks: dict[weakref.ref[Lock], None] = {}  # Oldest first, the order in which a copy takes two.
+_held: list[Lock] = []
 
 
-def new_lock() -> Any:
+def new_lock() -> Lock:
     """Return a lock. It is re-entrant, so a signal handler can save the object that it interrupted.
 
-    Do not call this while holding another: a fork takes the registry first, then every lock.
+    Do not call this while holding another: a fork takes the registry first, then every lock, oldest first.
+    For the same reason, a call that needs two locks must take the older first.
     """
-    lock = threading.RLock()
+    lock = Lock()
     with _registry:
         _locks[weakref.ref(lock, _locks.pop)] = None
     return lock

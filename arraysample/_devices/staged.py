@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from .._arrays.frameworks import Framework, framework_name
 from .backend import Backend, Device, open_backend
 from .cpu import CpuBackend
+
+if TYPE_CHECKING:
+    from .cuda.backend import CudaBackend
 
 
 class HostBackend(CpuBackend):
@@ -14,30 +17,28 @@ class HostBackend(CpuBackend):
 
 
 class StagedBackend(HostBackend):
+    """`gpu` serves only to hand results over."""
+
     def __init__(self, device: Device, framework: Framework) -> None:
         super().__init__(None)  # First, since its lock is taken before the GPU's.
-        self.gpu: Any = open_backend(device, framework)
-        self.device, self.framework = self.gpu.device, self.gpu.framework
-        self.export = self.export_data = lambda array: self.gpu.export_data(self.gpu.put(array))
+        self.gpu = gpu = cast("CudaBackend", open_backend(device, framework))
+        self.device, self.framework = gpu.device, gpu.framework
+        self.export = self.export_data = lambda array: gpu.export_data(gpu.put(array))
 
 
-def open_storage(device: Device, framework: Framework, storage_device: Device) -> Backend:
+def open_storage(device: Device, framework: Framework, storage_device: Device | None) -> Backend:
     """`open_backend` for an object that may keep its state on another device than its results."""
     backend = open_backend(device, framework)
-    if storage_device is None:
+    storage = str(storage_device)
+    if storage_device is None or (storage in ("cuda", backend.device) and backend.device != "cpu"):
         return backend
-    storage = open_backend(storage_device, None).device if str(storage_device) != "cuda" else "cuda"
-    if storage == "cpu":
-        return (
-            HostBackend(backend.framework)
-            if backend.device == "cpu"
-            else StagedBackend(backend.device, framework)
-        )
-    if storage not in (backend.device, backend.device.partition(":")[0]):
+    if storage not in ("cpu", "cpu:0"):
         raise ValueError(
             f'storage_device is {storage_device!r}, but device is {backend.device!r}. Pass "cpu" or None.'
         )
-    return backend
+    if backend.device == "cpu":
+        return HostBackend(backend.framework)
+    return StagedBackend(backend.device, framework)
 
 
 def placement(backend: Backend) -> dict[str, Any]:

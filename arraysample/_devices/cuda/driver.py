@@ -231,6 +231,7 @@ class Driver:
         return result
 
     def pinned(self, size: int) -> np.ndarray:
+        """Return bytes from CuPy's pool of pinned memory, which takes them back once they are dropped."""
         return np.frombuffer(self._cuda.alloc_pinned_memory(max(size, 1)), np.uint8, size)
 
     def ship(self, pinned: np.ndarray) -> Raw:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 
 from tests.support.emulator.compiler import KernelError
 from tests.support.emulator.gpu import Gpu, on_host
-from tests.support.emulator.memory import Loan, block_of, host_view, new_block, pointer_to
+from tests.support.emulator.memory import Block, Loan, block_of, host_view, new_block, pointer_to
 from tests.support.emulator.streams import Event, Stream
 
 DLPACK_CUDA = 2
@@ -135,10 +136,28 @@ def new_array(value: Any, dtype: Any = None, order: str = "C") -> cupy.ndarray:
     return result
 
 
-def upload(array: cupy.ndarray, host: np.ndarray) -> None:
-    to, staged = host_view(array), host.copy()
+def new_pinned(size: int) -> Block:
+    block = new_block(size)
+    gpu().pinned.add(block.ptr)
+    return block
+
+
+def upload(array: cupy.ndarray, host: np.ndarray, stream: Stream | None = None) -> None:
+    """With a stream, `host` must be pinned, and is read only when the stream gets to it."""
+    to = host_view(array)
+    if stream is not None and host.ctypes.data not in gpu().pinned:
+        raise KernelError("an asynchronous copy was given memory that is not pinned")
+    staged = host.copy() if stream is None else None
+    pinned = weakref.ref(host)
+
+    def arrive() -> None:
+        if staged is None and pinned() is None:
+            raise KernelError("pinned memory was freed before its copy to the GPU")
+        np.copyto(to, pinned() if staged is None else staged)
+
     gpu().uploads += 1
-    gpu().submit(lambda: np.copyto(to, staged), [array])
+    with (stream or gpu().current_stream()).running():
+        gpu().submit(arrive, [array])
 
 
 def asarray(value: Any, dtype: Any = None, order: str = "K") -> cupy.ndarray:
@@ -189,7 +208,7 @@ REPLACEMENTS: dict[Any, dict[str, Any]] = {
         "Device": Device,
         "Event": lambda disable_timing: Event(gpu()),
         "Stream": new_stream,
-        "alloc_pinned_memory": new_block,
+        "alloc_pinned_memory": new_pinned,
         "get_current_stream": lambda device=-1: gpu().current_stream(),
     },
     cupy.cuda.runtime: {

@@ -38,6 +38,7 @@ class Gpu:
         self.elementwise_calls: set[tuple[cupy.ElementwiseKernel, elementwise.Types]] = set()
         self.thread = _ThreadState()
         self.streams: dict[int, Stream] = {}
+        self.pinned: set[int] = set()  # Addresses.
         self.host_clock: Clock = {}
         self._null_stream = Stream(self, 0)
         self._random = np.random.default_rng(seed)

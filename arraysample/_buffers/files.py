@@ -1,0 +1,69 @@
+"""Claiming a folder, and mapping its files."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from .._devices.file_lock import need_file_locks
+from .._state.container import PathLike, undoing
+
+STATUS = "status"  # The first file of a folder.
+
+
+def map_file(path: Path, size: int, least: int | None = None) -> np.ndarray:
+    """Map `size` bytes of a file that has at least `least`, by default all of them.
+
+    Reserving them now rules out a SIGBUS later, also in a copy of the folder that has holes.
+    """
+    with open(path, "r+b", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < (size if least is None else least):
+            raise ValueError(f"the file {path.name} is cut short")
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            message = f"{error.strerror}. The buffer needs {size:,} bytes in this file"
+            raise OSError(error.errno, message, str(path)) from None
+        return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+
+
+def new_file(path: Path, size: int) -> np.ndarray:
+    """Map `size` zeros. An earlier file is unlinked and not cut, since a process may still map it."""
+    path.unlink(missing_ok=True)
+    path.touch()
+    return map_file(path, size, 0)
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+@contextmanager
+def claiming(path: PathLike) -> Iterator[Path]:
+    """Claim an absent or empty folder, and leave it as it was if the block fails."""
+    need_file_locks()
+    folder = Path(path).resolve()
+    existed = folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise FileExistsError
+        (folder / STATUS).touch(exist_ok=False)  # Only one of two processes gets past this.
+    except FileExistsError:
+        raise FileExistsError(
+            f"{folder} is not an empty folder. To use the buffer in it, call arraysample.attach(path)."
+        ) from None
+
+    def remove() -> None:
+        for entry in folder.iterdir():
+            entry.unlink()
+        if not existed:
+            folder.rmdir()
+
+    with undoing(remove):
+        yield folder
