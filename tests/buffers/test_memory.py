@@ -1,12 +1,12 @@
 """Large calls need no second copy of their values."""
 
 import copy
+import tracemalloc
 
 import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, TrajectoryBuffer
-from tests.contracts.test_memory import measure
 from tests.support.helpers import assert_same
 
 ROWS, WIDTH = 4096, 1024
@@ -20,6 +20,16 @@ INPUTS = {
     "integers": lambda values: values.astype(np.int16),
     "column by column": np.asfortranarray,
 }
+
+
+def peak_of(call):
+    call()  # Compiling allocates too.
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +48,7 @@ def test_extend_and_write(values, kind):
         (items, lambda: items.write(slots, {"x": given[::-1]}), values[::-1]),
         (steps, lambda: steps.extend({"x": given.reshape(-1, 2, WIDTH)}, done), values),
     ):
-        assert measure(call)[1] < SIZE / 4
+        assert peak_of(call) < SIZE / 4
         assert np.array_equal(buffer[:]["x"], expected)
 
 
@@ -67,7 +77,7 @@ def test_a_bad_value_in_the_last_piece_changes_nothing():
 def test_deepcopy(values, cls):
     buffer = cls(ROWS)
     buffer.extend(*([values] if cls is ReplayBuffer else [values[:, None], np.zeros((ROWS, 1))]))
-    assert SIZE < measure(lambda: copy.deepcopy(buffer))[1] < 1.25 * SIZE
+    assert SIZE < peak_of(lambda: copy.deepcopy(buffer)) < 1.25 * SIZE
 
 
 def test_a_uniform_buffer_keeps_no_tree():
@@ -76,4 +86,4 @@ def test_a_uniform_buffer_keeps_no_tree():
         buffer.add(np.zeros(8, np.uint8))
         return buffer
 
-    assert 8 * 10**6 < measure(build)[0] < (8 + 5) * 10**6
+    assert 8 * 10**6 < peak_of(build) < (8 + 5) * 10**6

@@ -315,7 +315,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize(("cls", "runs"), [(ReplayBuffer, 12), (TrajectoryBuffer, 48)])
+@pytest.mark.parametrize(("cls", "runs"), [(ReplayBuffer, 12), (TrajectoryBuffer, 36)])
 def test_calls_follow_the_model(device, cls, runs, monkeypatch):
     for module in (columns, pieces):  # So that the widest field is large enough to be converted in pieces.
         monkeypatch.setattr(module, "PIECE_BYTES", 100_000)

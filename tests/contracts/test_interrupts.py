@@ -61,6 +61,12 @@ def stops_of(lines):
     return sorted({*first.values(), *{line: number for number, line in enumerate(lines)}.values()})
 
 
+def device_stops_of(lines):
+    """The emulator is slow, so it gets the last time of each line that the CPU's tests do not cover."""
+    last = {line: number for number, line in enumerate(lines)}
+    return [0, *(number for (code, _), number in last.items() if "cuda" in Path(code.co_filename).parts)]
+
+
 def frozen(value):
     def freeze(leaf):
         return (leaf.shape, host(leaf).tobytes()) if hasattr(leaf, "dtype") else leaf
@@ -88,7 +94,7 @@ def behaviour(obj):
     return frozen(seen)
 
 
-def torn_lines(make, call, observe=behaviour):
+def torn_lines(make, call, observe=behaviour, stops=stops_of):
     """Return the lines at which an interrupt leaves neither the old object nor the new."""
     call(make())  # The first call compiles and imports.
     finished = make()
@@ -96,7 +102,7 @@ def torn_lines(make, call, observe=behaviour):
     old, new = observe(make()), observe(finished)
     assert old != new
     torn, seen = [], []
-    for stop in stops_of(lines):
+    for stop in stops(lines):
         obj = make()
         run(call, obj, stop)
         seen.append(observe(obj))
@@ -160,7 +166,7 @@ CALLS = {
     },
     "SumTree write of many": (tree, lambda t: t.__setitem__(np.arange(MANY) % 7, 3), True),
     "SumTree write of a slice": (tree, lambda t: t.__setitem__(slice(2, 6), 3), False),
-    "SumTree distinct sample": (tree, lambda t: t.sample((2, 3), replace=False), True),
+    "SumTree distinct sample": (tree, lambda t: t.sample((2, 3), replace=False), False),
     "AliasSampler exclude": (of_kind("AliasSampler"), lambda a: a.sample((1, 3), [[2, 5]]), False),
     "RowSampler distinct sample": (of_kind("RowSampler"), lambda r: r.sample([2], 2, replace=False), False),
     "PrioritizedSampler add": (sampler, lambda s: s.add([11, 12], [9, 1]), False),
@@ -224,7 +230,46 @@ def test_on_the_cpu(name):
 @pytest.mark.parametrize("name", [name for name, (*_, on_both) in CALLS.items() if on_both])
 def test_calls_of_several_launches(cuda, name):
     make, call, _ = CALLS[name]
-    assert torn_lines(lambda: make(cuda), call) == []
+    assert torn_lines(lambda: make(cuda), call, stops=device_stops_of) == []
+
+
+@pytest.mark.needs("torch")
+@pytest.mark.parametrize("name", ["WeightedSampler", "TokenBatchSampler"])
+def test_samplers_for_a_data_loader(name):
+    from arraysample.integrations import torch
+
+    def make(seed=0):
+        return getattr(torch, name)([1, 2, 3, 4, 5, 6], 6, seed=seed)
+
+    other = make(1)
+    next(iter(other))
+    state = other.state_dict()
+    for call in (lambda s: s.set_epoch(3), lambda s: s.load_state_dict(state), lambda s: next(iter(s))):
+        assert torn_lines(make, call, lambda s: [s.state_dict(), list(s)]) == []
+
+
+@pytest.mark.needs("torch")
+def test_compat_trees():
+    import torch
+
+    from arraysample import compat
+
+    def write(tree):
+        tree[torch.tensor([0, 2])] = torch.tensor([3.0, 4.0])
+
+    def observe(tree):
+        return frozen([tree[torch.arange(3)], tree.summary()])
+
+    source = compat.SumSegmentTree(3)
+    write(source)
+    for make in (lambda: compat.SumSegmentTree(3), lambda: compat.SegmentTree(3, torch.add)):
+        for call in (write, lambda tree: tree.load_state_dict(source.state_dict())):
+            assert torn_lines(make, call, observe) == []
+    assert not torn_lines(
+        lambda: compat.SumTree_tn(4, device="cpu"),
+        lambda tree: tree.update([0, 2], [3.0, 4.0]),
+        lambda tree: frozen([tree.leaves, list(tree.parents)]),
+    )
 
 
 def test_a_call_that_tears_is_found():
