@@ -30,7 +30,11 @@ class Intake:
         self._backend, self._fields = backend, fields
         self._stager = backend.stager(fields, width)
         for_jax = backend.framework == JAX.name
-        self._wide = [number for number, field in enumerate(fields) if for_jax and field.dtype in _NARROWED]
+        self._wide = [
+            (number, *_NARROWED[field.dtype])
+            for number, field in enumerate(fields)
+            if for_jax and field.dtype in _NARROWED
+        ]
         self.quick = self._quick_for_jax if self._wide else self._stager.quick
 
     def _quick_for_jax(self, leaves: Sequence[Any], leading: Leading) -> New | None:
@@ -39,19 +43,21 @@ class Intake:
 
     def _too_wide(self, leaves: Sequence[Any]) -> Field | None:
         """Return a field with an integer that JAX cannot hold. To look at one on a GPU would mean a wait."""
-        for number in self._wide:
-            field, leaf = self._fields[number], leaves[number]
-            if type(leaf) is np.ndarray and leaf.size and leaf.dtype.kind in "iuf":
+        for number, low, stop in self._wide:
+            least = most = leaf = leaves[number]
+            if type(leaf) is not int:
+                if (
+                    not isinstance(leaf, (np.ndarray, np.integer))
+                    or not leaf.size
+                    or leaf.dtype.kind not in "iuf"
+                ):
+                    continue
                 values = (
                     leaf.ravel().tolist() if leaf.size <= _FEW else [leaf.min().item(), leaf.max().item()]
                 )
-            elif isinstance(leaf, (int, np.integer)):
-                values = [int(leaf)]
-            else:
-                continue
-            low, stop = _NARROWED[field.dtype]
-            if (min(values) < low or max(values) >= stop) and JAX.narrows(field.dtype.name):
-                return field
+                least, most = min(values), max(values)
+            if (least < low or most >= stop) and JAX.narrows(self._fields[number].dtype.name):
+                return self._fields[number]
         return None
 
     def take(self, leaves: Sequence[Any], leading: Leading) -> New:

@@ -221,9 +221,8 @@ class Ring:
         check_values(priorities, policy.bounds._replace(high=policy.setting(HIGH)))
         arrays = policy.nodes, policy.meta, policy.stamps, self.rows, self.written, self.home.journal
         append = partial(self.backend.kernels.append_items, *arrays)
-        rewind = partial(
-            policy.meta.__setitem__, SERIAL, policy.word(SERIAL)
-        )  # All the items take one stamp.
+        # All the items of a call take one stamp.
+        rewind = partial(policy.meta.__setitem__, SERIAL, policy.word(SERIAL))
         store_in_pieces(
             [new],
             lambda part, *plan: [rewind, partial(append, *plan, part.stop - part.start, priorities[part])],

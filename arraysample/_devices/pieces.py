@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.casts import changed
+from .._arrays.casts import changed, surviving_range
 from .fields import Field, New, cast_on_host
 
 PIECE_BYTES = 1 << 20  # The scratch stays in the cache.
@@ -21,13 +21,13 @@ PIECE_BYTES = 1 << 20  # The scratch stays in the cache.
 
 def _checked(field: Field, array: np.ndarray, parts: Sequence[slice]) -> np.ndarray:
     """Return values that `np.copyto` can cast to the field, or refuse one that would not survive."""
-    is_real = {array.dtype.kind, field.dtype.kind} <= set("biuf")
-    if is_real and (
-        np.can_cast(array.dtype, field.dtype)
-        or not any(changed(array[part], field.dtype).any() for part in parts)
+    if not {array.dtype.kind, field.dtype.kind} <= set("biuf"):
+        return cast_on_host(field, array)
+    if surviving_range(array.dtype, field.dtype) and any(
+        changed(array[part], field.dtype).any() for part in parts
     ):
-        return array
-    return cast_on_host(field, array)
+        cast_on_host(field, array)  # It raises, with the value's place in the whole array.
+    return array
 
 
 def store_in_pieces(
