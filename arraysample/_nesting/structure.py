@@ -126,6 +126,11 @@ class Structure:
             raise ValueError(
                 f"{name} is a {type(item).__name__}, but the first item had a {self.cls.__name__} there."
             )
+        if isinstance(item, list) and issubclass(self.cls, dict) and 0 not in self.keys:
+            raise ValueError(
+                f"{name} is a list, but the first item had a mapping there. "
+                "Stack a list of items with collate."
+            )
         keys, values = parts
         if isinstance(item, (tuple, list)) and not is_namedtuple(item) and issubclass(self.cls, tuple):
             keys = self.keys if len(item) == len(self.keys) else keys  # A plain tuple for a named one.

@@ -295,3 +295,11 @@ def test_a_state_loaded_during_the_first_add():
     buffer.add(Loading())
     buffer.extend(np.arange(999))
     assert buffer[:].tolist() == [7, *range(999)]
+
+
+def test_a_list_of_items_is_pointed_to_collate():
+    buffer = ReplayBuffer(4)
+    buffer.add({"a": 1})
+    with pytest.raises(ValueError, match="Stack a list of items with collate"):
+        buffer.extend([{"a": 2}, {"a": 3}])
+    assert len(buffer) == 1
