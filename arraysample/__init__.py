@@ -12,6 +12,8 @@ from ._buffers.trajectory import TrajectoryBuffer
 from ._checkpoint import attach, load, save
 from ._samplers.alias import AliasSampler
 from ._samplers.choice import choice
+from ._samplers.graphs import GraphSampler
+from ._samplers.negatives import NegativeSampler
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.results import Batch, Draw
 from ._samplers.rows import RowSampler
@@ -22,8 +24,10 @@ __all__ = [
     "Batch",
     "Bins",
     "Draw",
+    "GraphSampler",
     "MaxTree",
     "MinTree",
+    "NegativeSampler",
     "Packed",
     "Packer",
     "Padded",

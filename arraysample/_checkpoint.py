@@ -13,6 +13,8 @@ from ._buffers.trajectory import TrajectoryBuffer
 from ._devices.backend import Device
 from ._devices.staged import open_storage
 from ._samplers.alias import AliasSampler
+from ._samplers.graphs import GraphSampler
+from ._samplers.negatives import NegativeSampler
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.rows import RowSampler
 from ._samplers.trees import MaxTree, MinTree, SumTree
@@ -26,6 +28,8 @@ _CLASSES = (
     MaxTree,
     AliasSampler,
     RowSampler,
+    NegativeSampler,
+    GraphSampler,
     PrioritizedSampler,
     ReplayBuffer,
     TrajectoryBuffer,

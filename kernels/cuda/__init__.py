@@ -7,6 +7,7 @@ from .alias import sample_alias, sample_excluding, sample_ranges, sample_rows
 from .gather import check_written, find_windows, gather
 from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
 from .ring import append_items, append_steps, end_episodes, write_items
+from .sparse import distinct_neighbours, read_negatives, sample_negatives, sample_neighbours, walk_graph
 from .tree import fill, read, reduce, sample, sample_distinct, search, write
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "append_items",
     "append_steps",
     "check_written",
+    "distinct_neighbours",
     "draw_slots",
     "draw_uniform",
     "end_episodes",
@@ -21,6 +23,7 @@ __all__ = [
     "find_windows",
     "gather",
     "read",
+    "read_negatives",
     "read_slots",
     "reduce",
     "remove_slots",
@@ -28,10 +31,13 @@ __all__ = [
     "sample_alias",
     "sample_distinct",
     "sample_excluding",
+    "sample_negatives",
+    "sample_neighbours",
     "sample_ranges",
     "sample_rows",
     "search",
     "update_slots",
+    "walk_graph",
     "write",
     "write_items",
 ]

@@ -11,7 +11,7 @@ from __future__ import annotations
 from . import shared
 from .alias import resolve, slot_and_coin
 from .layout import CAPACITY, FAN, FAN_BITS, OFFSETS, SUM
-from .tree import Pointer, choose_child, descend, draw_target, group_value
+from .tree import Pointer, choose_child, descend, draw_target, group_value, reduce_range
 
 LINKS = FAN + 1
 
@@ -122,6 +122,31 @@ def draw_from_range(
         out[j] = item
         if item >= 0 and not replace and j + 1 < first + width:
             copies = _visit(view, copies, item, True)
+
+
+@shared
+def draw_between(
+    nodes: Pointer, meta: Pointer, start: int, stop: int, key: int, counter: int, attempt: int
+) -> int:
+    """Draw one leaf from a range that has mass. With nothing taken out, this needs no scratch."""
+    target = draw_target(reduce_range(nodes, meta, start, stop), key, counter, attempt)
+    level = chosen = chosen_level = 0
+    # Pass the nodes that `reduce_range` adds. A target rounded past them all takes the last with mass.
+    while start < stop:
+        if start % FAN:
+            node, start = start, start + 1
+        elif stop % FAN:
+            node = stop = stop - 1
+        else:
+            start, stop, level = start >> FAN_BITS, stop >> FAN_BITS, level + 1
+            continue
+        mass = nodes[meta[OFFSETS + level] + node]
+        if mass > 0.0:
+            chosen, chosen_level = node, level
+        if target < mass:
+            break
+        target -= mass
+    return descend(nodes, meta, chosen_level - 1, chosen, target)
 
 
 @shared

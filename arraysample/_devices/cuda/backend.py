@@ -39,7 +39,7 @@ from .rows import RowStager, view
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
 # These can refuse an input for what is on the device, so with input from the host they wait to raise.
-_CHECKED_ON_DEVICE = ("search", "check_written", "write_items", "sample_excluding")
+_CHECKED_ON_DEVICE = ("search", "check_written", "write_items", "sample_excluding", "sample_negatives")
 
 
 class _Lock:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._checks.inputs import PREFIX_SUMS, PRIORITIES, Bounds, describe_index, describe_value, no_mass_error
+from ..._checks.negatives import too_few_negatives
 from ...kernels.cuda.launcher import Fault
 from ...kernels.shared.layout import BAD_CAST, BAD_INDEX, BAD_RANGE, BAD_VALUE, TOO_FEW
 from ..fields import Field, survival_error, unwritten_error
@@ -23,6 +24,10 @@ _CALLS = {
     "sample_rows": ("sample()", "rows", ""),
     "sample_ranges": ("sample()", "rows", ""),
     "sample_excluding": ("sample()", "exclude", ""),
+    "sample_negatives": ("sample()", "rows", ""),
+    "read_negatives": ("probabilities()", "rows", ""),
+    "sample_neighbours": ("neighbours()", "nodes", ""),
+    "walk_graph": ("walk()", "starts", ""),
     "add_slots": ("add()", "indices", "priorities"),
     "remove_slots": ("remove()", "indices", ""),
     "update_slots": ("update()", "indices", "priorities"),
@@ -44,8 +49,10 @@ def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
     if fault.code == BAD_INDEX and fault.limit < 0:
         error = unwritten_error(f"indices[{fault.position}]", fault.value)
     elif fault.code == BAD_INDEX:
-        low = -1 if index_name == "exclude" else 0
+        low = -1 if index_name in ("exclude", "nodes", "starts") else 0
         error = describe_index(f"{index_name}[{fault.position}]", fault.value, index_name, fault.limit, low)
+    elif fault.code == BAD_RANGE and fault.function == "read_negatives":
+        error = describe_index(f"items[{fault.position}]", fault.value, "items", fault.limit)
     elif fault.code == BAD_RANGE:
         position, end = divmod(fault.position, 2)
         name = "stop" if end else "start"
@@ -56,6 +63,8 @@ def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
     elif fault.code == BAD_CAST:
         field = fields[fault.limit]
         error = survival_error(f"{field.name}[{fault.position}]", value, field)
+    elif fault.function == "sample_negatives":
+        error = too_few_negatives(f"rows[{fault.position}]", fault.limit, fault.value)
     elif fault.code == TOO_FEW:
         error = ValueError(f"Too few weights are above 0 for {fault.value} draws. Draw fewer.")
     elif index_name == "exclude":

@@ -1,0 +1,154 @@
+"""Users' sparse matrices as checked CSR arrays on the host. SciPy is never imported."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays.frameworks import ArrayLike
+from .._checks.arguments import MAX_ITEMS
+from .._checks.inputs import (
+    Bounds,
+    check_item_limit,
+    describe_value,
+    first_of,
+    host_floats,
+    host_integers,
+)
+from .._devices.backend import Backend, Raw
+from ..kernels.shared.layout import SUM, plan_tree
+from .alias import FINITE_WEIGHTS, summable
+
+Sparse = Any  # A SciPy sparse matrix or array, `(offsets, columns)` or `(offsets, columns, values)`.
+
+_FORMS = "pass a SciPy sparse matrix, or a tuple (offsets, columns) or (offsets, columns, values)"
+
+
+class Csr(NamedTuple):
+    """Each row's columns rise, and every value is above 0. Nothing here aliases the user's arrays."""
+
+    offsets: np.ndarray  # int64
+    columns: np.ndarray  # int32
+    values: np.ndarray | None  # None stands for ones.
+
+
+def rows_of(offsets: np.ndarray) -> np.ndarray:
+    """Return the row of each entry."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+
+
+def _vector(array: np.ndarray, name: str) -> np.ndarray:
+    if array.ndim != 1:
+        raise ValueError(f"{name} has shape {array.shape}; pass a 1-D array.")
+    return array
+
+
+def _integers(value: ArrayLike, name: str) -> np.ndarray:
+    check_item_limit(value, name)
+    return _vector(host_integers(value, name), name)
+
+
+def _expanded(offsets: ArrayLike, entries: int, name: str) -> tuple[np.ndarray, int]:
+    """Check offsets, and return the row of each entry and the number of rows."""
+    bounds = _integers(offsets, f"{name}'s offsets")
+    if not len(bounds) or bounds[0] != 0 or bounds[-1] != entries:
+        found = f"run from {bounds[0]} to {bounds[-1]}" if len(bounds) else "are empty"
+        raise ValueError(
+            f"{name}'s offsets {found}; they must run from 0 to the number of entries, {entries}. "
+            "For a list of pairs, pass scipy.sparse.coo_array((values, (rows, columns)), shape)."
+        )
+    falls = np.append(False, bounds[1:] < bounds[:-1])
+    if falls.any():
+        label, value = first_of(falls, bounds, f"{name}'s offsets")
+        raise ValueError(f"{label} is {value}, less than the one before it; offsets must not fall.")
+    return rows_of(bounds), len(bounds) - 1
+
+
+def _from_scipy(matrix: Any, name: str) -> tuple[np.ndarray, np.ndarray, ArrayLike]:
+    """SciPy's own conversions trust their indices, and add repeated entries in a dtype that may overflow."""
+    if matrix.format not in ("csr", "csc"):
+        listed = matrix.tocoo(copy=False)
+        return (
+            _integers(listed.row, f"{name}'s rows"),
+            _integers(listed.col, f"{name}'s columns"),
+            listed.data,
+        )
+    inner = _integers(matrix.indices, f"{name}'s indices")
+    outer, count = _expanded(matrix.indptr, len(inner), name)
+    if count != matrix.shape[matrix.format == "csc"]:
+        raise ValueError(f"{name} has shape {matrix.shape}, which its {count + 1} offsets do not match.")
+    return (outer, inner, matrix.data) if matrix.format == "csr" else (inner, outer, matrix.data)
+
+
+def _entries(
+    matrix: Sparse, name: str, width: int | None
+) -> tuple[np.ndarray, np.ndarray, ArrayLike | None, int]:
+    """Return the row, column and value of each entry, and the number of rows."""
+    if isinstance(matrix, tuple) and len(matrix) in (2, 3):
+        columns = _integers(matrix[1], f"{name}'s columns")
+        rows, height = _expanded(matrix[0], len(columns), name)
+        return rows, columns, matrix[2] if len(matrix) == 3 else None, height
+    scipy = sys.modules.get("scipy.sparse")
+    if not (scipy and scipy.issparse(matrix)):
+        found = f"tuple of {len(matrix)}" if isinstance(matrix, tuple) else type(matrix).__name__
+        raise TypeError(f"{name} is a {found}; {_FORMS}, as in the CSR format.")
+    if len(matrix.shape) != 2 or matrix.shape[1] != (matrix.shape[0] if width is None else width):
+        rule = "be square, with a row and a column for each node"
+        rule = rule if width is None else f"be 2-D, with a column for each of the {width} weights"
+        raise ValueError(f"{name} has shape {matrix.shape}; it must {rule}.")
+    if matrix.shape[0] > MAX_ITEMS:
+        raise ValueError(f"{name} has {matrix.shape[0]} rows; at most {MAX_ITEMS} are supported.")
+    return *_from_scipy(matrix, name), matrix.shape[0]
+
+
+def _checked_values(values: ArrayLike, rows: np.ndarray, columns: np.ndarray, name: str) -> np.ndarray:
+    array = _vector(host_floats(values, f"{name}'s values"), f"{name}'s values")
+    if len(array) != len(columns):
+        raise ValueError(f"{name} has {len(array)} values for {len(columns)} columns; pass one for each.")
+    good = (array >= 0) & (array <= FINITE_WEIGHTS.high)
+    if not good.all():
+        j = good.argmin()
+        raise describe_value(
+            f"{name}[{rows[j]}, {columns[j]}]", array[j], Bounds("values", *FINITE_WEIGHTS[1:])
+        )
+    return summable(array)
+
+
+def read_sparse(matrix: Sparse, name: str, width: int | None = None) -> Csr:
+    """Check a matrix of `width` columns, by default a square one. Sort it, add repeats and drop zeros."""
+    rows, columns, values, height = _entries(matrix, name, width)
+    width = height if width is None else width
+    if len(rows) != len(columns):
+        raise ValueError(f"{name} has {len(rows)} rows for {len(columns)} columns; pass one for each.")
+    for indices, limit, axis in ((rows, height, "row"), (columns, width, "column")):
+        if len(indices) and not 0 <= indices.min() <= indices.max() < limit:
+            j = ((indices < 0) | (indices >= limit)).argmax()
+            raise ValueError(
+                f"{name} has an entry in row {rows[j]} and column {columns[j]}; it has {limit} {axis}s, "
+                "which count from 0."
+            )
+    keys = rows << 32 | columns
+    if values is not None:
+        values = _checked_values(values, rows, columns, name)
+        present = values > 0
+        keys, values = keys[present], values[present]
+    del rows, columns
+    if not (keys[1:] > keys[:-1]).all():
+        order = np.argsort(keys, kind="stable")  # So that repeats add up in one order on every machine.
+        keys = keys[order]
+        first = np.append(True, keys[1:] != keys[:-1])
+        values = np.bincount(first.cumsum() - 1, None if values is None else values[order])
+        keys, values = keys[first], summable(values.astype(np.float64))
+    offsets = np.searchsorted(keys, np.arange(height + 1) << 32).astype(np.int64)
+    return Csr(offsets, (keys & MAX_ITEMS).astype(np.int32), values)
+
+
+def plain_tree(backend: Backend, leaves: Raw) -> tuple[Raw, Raw]:
+    """Return `nodes` and `meta` of a sum tree for draws within ranges, which need no running sums."""
+    meta, length = plan_tree(max(leaves.size, 1), SUM, False, False)
+    with backend.lock:
+        tree = backend.allocate(length, np.float64, zeroed=False), backend.put(meta)
+        backend.kernels.fill(*tree, leaves, FINITE_WEIGHTS.low, FINITE_WEIGHTS.high)
+    return tree

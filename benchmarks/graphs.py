@@ -1,0 +1,192 @@
+"""Negatives, neighbours and walks on a power-law graph, against Numba loops and ensmallen."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+
+import numba
+import numpy as np
+import scipy.sparse
+
+from arraysample import GraphSampler, NegativeSampler
+from benchmarks.timing import Fed, duration, print_header, print_row, race
+
+NODES, EDGES = 500_000, 10_000_000
+BATCH, NEGATIVES, STEPS, LONG_ROW = 4096, 20, 40, 50_000
+P, Q = 0.25, 4.0
+
+
+def power_law_graph(rng: np.random.Generator) -> scipy.sparse.csr_array:
+    """Return an undirected graph of Chung and Lu's model, whose degrees have the exponent 2.5."""
+    # The cube of a uniform fraction has a density in proportion to rank ** (-2 / 3).
+    a, b = rng.permutation(NODES).astype(np.int32)[(rng.random((2, EDGES // 2)) ** 3 * NODES).astype(int)]
+    a, b = a[a != b], b[a != b]
+    return scipy.sparse.csr_array((np.ones(2 * len(a), bool), (np.r_[a, b], np.r_[b, a])), (NODES, NODES))
+
+
+@numba.njit(inline="always")
+def _has(columns, start, stop, item):
+    low, high = start, stop
+    while low < high:
+        middle = (low + high) >> 1
+        if columns[middle] < item:
+            low = middle + 1
+        else:
+            high = middle
+    return low < stop and columns[low] == item
+
+
+@numba.njit
+def _rejected_negatives(offsets, columns, rows):
+    out = np.empty((len(rows), NEGATIVES), np.int64)
+    for k, row in enumerate(rows):
+        for j in range(NEGATIVES):
+            item = np.random.randint(NODES)
+            while _has(columns, offsets[row], offsets[row + 1], item):
+                item = np.random.randint(NODES)
+            out[k, j] = item
+    return out
+
+
+@numba.njit
+def _plain_walks(offsets, columns, starts):
+    out = np.empty((len(starts), STEPS + 1), np.int64)
+    for k, node in enumerate(starts):
+        out[k, 0] = node
+        for j in range(1, STEPS + 1):
+            node = out[k, j] = columns[np.random.randint(offsets[node], offsets[node + 1])]
+    return out
+
+
+@numba.njit
+def _rejected_walks(offsets, columns, starts):
+    """It searches only when the height leaves the outcome open."""
+    out = np.empty((len(starts), STEPS + 1), np.int64)
+    top = max(1 / P, 1.0, 1 / Q)
+    for k, node in enumerate(starts):
+        previous, out[k, 0] = -1, node
+        for j in range(1, STEPS + 1):
+            while True:
+                x = columns[np.random.randint(offsets[node], offsets[node + 1])]
+                height = np.random.random() * top
+                if previous < 0:
+                    break
+                if x == previous:
+                    level = 1 / P
+                elif min(1.0, 1 / Q) <= height < max(1.0, 1 / Q):
+                    level = 1.0 if _has(columns, offsets[previous], offsets[previous + 1], x) else 1 / Q
+                else:
+                    level = 1.0
+                if height < level:
+                    break
+            previous, node, out[k, j] = node, x, x
+    return out
+
+
+def _ensmallen_graph(matrix: scipy.sparse.csr_array) -> object:
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    import ensmallen
+
+    upper = scipy.sparse.triu(matrix)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "edges.csv")
+        path.write_text("\n".join(map("{},{}".format, upper.row.tolist(), upper.col.tolist())))
+        return ensmallen.Graph.from_csv(
+            edge_path=str(path), directed=False, edge_list_header=False, edge_list_separator=",",
+            sources_column_number=0, destinations_column_number=1, edge_list_numeric_node_ids=True,
+            number_of_nodes=NODES, verbose=False,
+        )  # fmt: skip
+
+
+def _built(build: Callable[[], object]) -> tuple[object, float, int]:
+    """Return an object, the seconds that it took and the bytes that it keeps."""
+    tracemalloc.start()
+    try:
+        start = time.perf_counter()
+        return build(), time.perf_counter() - start, tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    matrix = power_law_graph(rng)
+    offsets, columns, degrees = matrix.indptr, matrix.indices, np.diff(matrix.indptr)
+    weights, values, linked = degrees**0.75, rng.lognormal(size=matrix.nnz), np.flatnonzero(degrees)
+
+    NegativeSampler([1], ([0], [])), GraphSampler(([0, 2, 2], [0, 1], [1, 2]))  # Compiling allocates too.
+    builds = {
+        "`GraphSampler`, unweighted": (*_built(lambda: GraphSampler(matrix)), 8),
+        "`GraphSampler`, weighted": (*_built(lambda: GraphSampler((offsets, columns, values))), 16),
+        "`NegativeSampler`": (*_built(lambda: NegativeSampler(weights, matrix)), ""),
+    }
+    graph, weighted, negatives = (build[0] for build in builds.values())
+    library = _ensmallen_graph(matrix)
+
+    def fed(work: Callable[[np.ndarray], object]) -> Fed:
+        """Every call gets new nodes, so that none finds its rows in the cache."""
+        return Fed(work, lambda calls: ((nodes,) for nodes in rng.choice(linked, (calls, BATCH))))
+
+    print_header(f"A power-law graph of {NODES:,} nodes and {matrix.nnz:,} edges")
+    times = race(
+        {
+            "ours": fed(lambda rows: negatives.sample(rows, NEGATIVES)),
+            "Numba rejection, uniform": fed(lambda rows: _rejected_negatives(offsets, columns, rows)),
+        }
+    )
+    print_row(f"{NEGATIVES} weighted negatives for each of {BATCH:,} rows", times, 2)
+    # ensmallen picks its own starts. By default it approximates node2vec from 100 of a node's neighbours.
+    for work, (p, q), loop, target in (
+        (f"{BATCH:,} uniform walks of {STEPS} steps", (1, 1), _plain_walks, 4),
+        (f"The same by node2vec, p={P:g} and q={Q:g}", (P, Q), _rejected_walks, 2),
+    ):
+        entrants = {
+            "ours": fed(lambda starts, p=p, q=q: graph.walk(starts, STEPS, p, q)),
+            "Numba loop": fed(lambda starts, loop=loop: loop(offsets, columns, starts)),
+            "ensmallen": lambda p=p, q=q: library.random_walks(
+                STEPS + 1,
+                BATCH,
+                return_weight=1 / p,
+                explore_weight=1 / q,
+                random_state=int(rng.integers(2**31)),
+            ),
+        }
+        times = race(entrants, rounds=9)
+        for peer, goal in (("Numba loop", target), ("ensmallen", None)):
+            print_row(work, {name: times[name] for name in ("ours", peer)}, goal)
+
+    # The long row's positives are drawn by weight, as a heavy user's are.
+    long_row = rng.choice(NODES, LONG_ROW, replace=False, p=weights / weights.sum())
+    two = NegativeSampler(weights, ([0, 20, 20 + LONG_ROW], np.r_[long_row[:20], long_row]))
+    print_header(f"A row with {LONG_ROW:,} positives", ("Work", "Long row", "Row of 20", "Ratio", "Limit"))
+    for count in (1, BATCH):
+        small, large = race(
+            {row: lambda rows=np.full(count, row): two.sample(rows, NEGATIVES) for row in (0, 1)}  # noqa: B008
+        ).values()
+        limit = "3×" + " (missed)" * (large > 3 * small)
+        print(
+            f"| {count * NEGATIVES:,} negatives | {duration(large)} | {duration(small)} | {large / small:.2f}× | {limit} |"
+        )
+
+    print_header(f"Other draws, for {BATCH:,} nodes", ("Work", "Time"))
+    others = {
+        f"{NEGATIVES} distinct negatives": lambda rows: negatives.sample(rows, NEGATIVES, replace=False),
+        "10 neighbours": lambda nodes: graph.neighbours(nodes, 10),
+        "10 distinct neighbours": lambda nodes: graph.neighbours(nodes, 10, replace=False),
+        "10 weighted neighbours": lambda nodes: weighted.neighbours(nodes, 10),
+        "10 distinct weighted neighbours": lambda nodes: weighted.neighbours(nodes, 10, replace=False),
+        f"Weighted walks of {STEPS} steps": lambda starts: weighted.walk(starts, STEPS),
+        f"The same by node2vec, p={P:g} and q={Q:g}": lambda starts: weighted.walk(starts, STEPS, P, Q),
+    }
+    for work, seconds in race({work: fed(call) for work, call in others.items()}, rounds=7).items():
+        print(f"| {work} | {duration(seconds)} |")
+
+    print_header("Building from the graph", ("Object", "Time", "Bytes an edge", "Limit"))
+    for name, (_, seconds, kept, most) in builds.items():
+        missed = " (missed)" if most and kept > most * matrix.nnz else ""
+        print(f"| {name} | {duration(seconds)} | {kept / matrix.nnz:.1f} | {most}{missed} |", flush=True)
