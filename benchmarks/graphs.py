@@ -149,8 +149,8 @@ def main() -> None:
             "ours": fed(lambda starts, p=p, q=q: graph.walk(starts, STEPS, p, q)),
             "Numba loop": fed(lambda starts, loop=loop: loop(offsets, columns, starts)),
             "ensmallen": lambda p=p, q=q: library.random_walks(
-                STEPS + 1,
-                BATCH,
+                walk_length=STEPS + 1,
+                quantity=BATCH,
                 return_weight=1 / p,
                 explore_weight=1 / q,
                 random_state=int(rng.integers(2**31)),
@@ -168,10 +168,8 @@ def main() -> None:
         small, large = race(
             {row: lambda rows=np.full(count, row): two.sample(rows, NEGATIVES) for row in (0, 1)}  # noqa: B008
         ).values()
-        limit = "3×" + " (missed)" * (large > 3 * small)
-        print(
-            f"| {count * NEGATIVES:,} negatives | {duration(large)} | {duration(small)} | {large / small:.2f}× | {limit} |"
-        )
+        ratio = f"{large / small:.2f}× | 3×" + " (missed)" * (large > 3 * small)
+        print(f"| {count * NEGATIVES:,} negatives | {duration(large)} | {duration(small)} | {ratio} |")
 
     print_header(f"Other draws, for {BATCH:,} nodes", ("Work", "Time"))
     others = {

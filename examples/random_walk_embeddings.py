@@ -1,64 +1,71 @@
-"""Node embeddings from weighted random walks, with negatives that are never a row's positives.
+"""node2vec: node embeddings from biased random walks, with negatives that are never a node's neighbours.
 
-    python examples/random_walk_embeddings.py EDGES [--show NODE ...]
+    python examples/random_walk_embeddings.py EDGES [-p P] [-q Q] [--show NODE ...]
 
-EDGES is tab-separated text: a header line, then `source`, `target` and `weight` on each line.
+EDGES is tab-separated text with `source`, `target` and `weight` on each line, after an optional header line.
 """
 
 import argparse
-import csv
+import math
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch.nn.functional import logsigmoid, normalize
 
-from arraysample import AliasSampler, RowSampler
+from arraysample import GraphSampler, NegativeSampler
 
-WALKS, LENGTH, NEGATIVES = 1024, 5, 10
+WALKS, LENGTH, WINDOW, NEGATIVES = 256, 12, 4, 5
+FORM = "source<TAB>target<TAB>weight, with a finite weight of 0 or more"
+
+
+def number_or_none(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
+def read_edges(path: Path) -> list[tuple[str, str, float]]:
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise SystemExit(f"{path}: {error.strerror}; expected a file with lines of {FORM}.") from None
+    edges, first = [], True
+    for number, raw in enumerate(lines, 1):
+        try:
+            line = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise SystemExit(f"{path}, line {number}: expected UTF-8 text, as {FORM}.") from None
+        if not line.strip():
+            continue
+        fields = [field.strip() for field in line.split("\t")]
+        whole = len(fields) == 3 and all(fields)
+        weight = number_or_none(fields[2]) if whole else None
+        if weight is not None and 0 <= weight < math.inf:
+            edges.append((fields[0], fields[1], weight))
+        elif not (first and whole and weight is None):  # A header has three names.
+            raise SystemExit(f"{path}, line {number}: expected {FORM}; found {line[:80]!r}.")
+        first = False
+    if not any(weight for _, _, weight in edges):
+        raise SystemExit(f"{path} has no edge of weight above 0; expected lines of {FORM}.")
+    return edges
 
 
 def read_graph(path: Path) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Return the node names, and the edges in CSR form: offsets, targets and weights."""
-    ends, weights = [], []
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        for number, row in enumerate(csv.reader(file, delimiter="\t"), 1):
-            try:
-                source, target, weight = map(str.strip, row)
-                if not (source and target):
-                    raise ValueError
-                weights.append(float(weight))
-                ends.append((source, target))
-            except ValueError:
-                if number > 1 and "".join(row).strip():  # The header and blank lines are no edges.
-                    raise SystemExit(
-                        f"{path}, line {number}: expected source, target, weight; found {row}"
-                    ) from None
-    if not ends:
-        raise SystemExit(f"{path} has no edges.")
-    names, numbers = np.unique(ends, return_inverse=True)
+    edges = sorted(read_edges(path))
+    names, numbers = np.unique([edge[:2] for edge in edges], return_inverse=True)
     sources, targets = numbers.reshape(-1, 2).T
-    order = np.argsort(sources, kind="stable")
-    return (
-        names,
-        np.searchsorted(sources[order], np.arange(len(names) + 1)),
-        targets[order],
-        np.array(weights)[order],
-    )
-
-
-def walk(edges: RowSampler, targets: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
-    """Return `[walks, LENGTH + 1]` nodes, with -1 after a dead end."""
-    path = [starts]
-    for _ in range(LENGTH):
-        taken = edges.sample(path[-1].clamp(min=0), 1)[:, 0]
-        path.append(torch.where((path[-1] >= 0) & (taken >= 0), targets[taken], -1))
-    return torch.stack(path, 1)
+    offsets = np.searchsorted(sources, np.arange(len(names) + 1))
+    return names, offsets, targets, np.array([edge[2] for edge in edges])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("edges", type=Path)
+    parser.add_argument("-p", type=float, default=1.0, help="above 1, walks avoid stepping straight back")
+    parser.add_argument("-q", type=float, default=2.0, help="above 1, walks stay near; below, they move out")
     parser.add_argument("--show", nargs="*", default=[], help="nodes whose nearest neighbours to print")
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--device", default="cpu")
@@ -67,31 +74,37 @@ def main() -> None:
     names, offsets, targets, weights = read_graph(arguments.edges)
     if unknown := sorted(set(arguments.show) - set(names)):
         parser.error(f"the graph has no node {unknown[0]}")
+    if not (0 < arguments.p < math.inf and 0 < arguments.q < math.inf):
+        parser.error("-p and -q must be finite numbers above 0")
     print(f"{len(names):,} nodes, {len(weights):,} edges, {np.sum(np.diff(offsets) == 0)} dead ends")
-    edges = RowSampler(offsets, weights, device=device, framework="torch", seed=0)
-    noise = AliasSampler(
-        np.bincount(targets, weights, len(names)) ** 0.75, device=device, framework="torch", seed=1
-    )
-    targets = torch.as_tensor(targets, device=device)
+    graph = GraphSampler((offsets, targets, weights), device=device, framework="torch", seed=0)
+    # A spare last item stands for no node, so that even a node with an edge to every other has a negative.
+    popularity = np.append((1 + np.bincount(targets, minlength=len(names))) ** 0.75, 1e-9)
+    noise = NegativeSampler(popularity, (offsets, targets, weights), device=device, framework="torch", seed=1)
 
     torch.manual_seed(0)
     centre, context = (
-        torch.randn(len(names), 32, device=device).mul_(0.1).requires_grad_() for _ in range(2)
+        torch.randn(len(names) + 1, 32, device=device).mul_(0.1).requires_grad_() for _ in range(2)
     )
     optimizer = torch.optim.Adam([centre, context], lr=0.02)
+    places = torch.arange(LENGTH + 1, device=device)
+    window = ((places[:, None] - places).abs() <= WINDOW) & (places[:, None] != places)
     for step in range(arguments.steps):
-        walks = walk(edges, targets, torch.randint(len(names), (WALKS,), device=device))
-        negatives = noise.sample((WALKS, NEGATIVES), exclude=walks)  # -1 is the padding here too.
-        starts, visited = centre[walks[:, 0], :, None], walks[:, 1:]
-        attraction = logsigmoid(context[visited] @ starts)[..., 0] * (visited >= 0)
-        loss = -(attraction.sum() + logsigmoid(-context[negatives] @ starts).sum()) / WALKS
+        starts = torch.randint(len(names), (WALKS,), device=device)
+        walks = graph.walk(starts, LENGTH, arguments.p, arguments.q)
+        alive = walks >= 0  # A walk is -1 after a dead end, which reads the spare last vector.
+        negatives = noise.sample(walks.clamp(min=0), NEGATIVES)
+        pairs, visited = window & alive[:, :, None] & alive[:, None], centre[walks]
+        attraction = logsigmoid(visited @ context[walks].mT) * pairs
+        repulsion = logsigmoid(-(context[negatives] * visited[:, :, None]).sum(3)) * alive[..., None]
+        loss = -(attraction.sum() / WINDOW + repulsion.sum()) / alive.sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         if step % 100 == 0 or step == arguments.steps - 1:
             print(f"step {step:>4}  loss {loss.item():.3f}")
 
-    vectors = normalize(centre.detach()).cpu()
+    vectors = normalize(centre.detach()[:-1]).cpu()
     for name in arguments.show:
         nearest = (vectors @ vectors[np.searchsorted(names, name)]).argsort(descending=True)[1:7]
         print(f"{name}: {' '.join(names[nearest.numpy()])}")

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 
 from ..shared import shared
 from ..shared.alias import resolve, slot_and_coin
@@ -26,6 +31,23 @@ from .jit import kernel, routine
 from .walk import CHUNK, any_bad_index
 
 Array = np.ndarray
+
+
+@intrinsic
+def _in_bucket(_typing: Any, buckets: Any, _first: Any, _item: Any) -> Any:
+    """Whether an item is among the BUCKET cells from `first`: one vector compare."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        vector = ir.VectorType(word, BUCKET)
+        cells = builder.load(
+            builder.bitcast(builder.gep(arguments[0], [arguments[1]]), vector.as_pointer()), align=4
+        )
+        item = builder.insert_element(vector(ir.Undefined), builder.trunc(arguments[2], word), word(0))
+        equal = builder.icmp_signed("==", cells, builder.shuffle_vector(item, item, vector(None)))
+        return builder.icmp_unsigned("!=", builder.bitcast(equal, ir.IntType(BUCKET)), ir.IntType(BUCKET)(0))
+
+    return types.boolean(buckets, types.int64, types.int64), generate
 
 
 @kernel
@@ -91,7 +113,9 @@ def draw_negatives(
                 out[places[j]] = items[j]
             kept = 0
             for j in range(waiting):
-                positive = holds(rows, owners[j], cells[j], items[j])
+                positive = _in_bucket(rows[2], cells[j], items[j])
+                if rows[2][cells[j] + BUCKET - 1] == OVERFLOWED:
+                    positive = holds(rows, owners[j], cells[j], items[j])
                 cells[kept] = j
                 kept += positive
             for k in range(kept):

@@ -107,7 +107,7 @@ def test_a_bad_state_is_refused_whole(kind):
     assert_same(obj.state_dict(), good)
 
 
-STREAMS = {"negatives": "AAA", "weighted": "BBB", "unweighted": "CCC"}
+STREAMS = {"negatives": "f0dc6eef01f2", "weighted": "0a6233ad7209", "unweighted": "4fe800129b81"}
 
 
 @each_kind

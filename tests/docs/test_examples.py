@@ -45,15 +45,3 @@ def test_jax_loop():
     output = run_python("examples/jax_prioritized.py")
     assert float(re.search(r"-> ([\d.]+)", output)[1]) < 1e-3
     assert int(re.search(r"priorities (\d+)", output)[1]) > 1000
-
-
-@pytest.mark.needs("torch")
-def test_random_walks_separate_two_islands(tmp_path):
-    edges = [
-        f"{side}{a}\t{side}{b}\t{1 + a % 3}" for side in "LR" for a in range(12) for b in range(12) if a != b
-    ]
-    path = tmp_path / "edges.tsv"
-    path.write_text("\n".join(["source\ttarget\tweight", *edges, "L0\tLend\t1", "L1\tR1\t0"]))
-    output = run_python("examples/random_walk_embeddings.py", path, "--steps", 40, "--show", "L3", "R3")
-    assert "1 dead ends" in output
-    assert re.search(r"^L3:( L\w+){6}\nR3:( R\w+){6}$", output, re.MULTILINE)

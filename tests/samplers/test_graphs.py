@@ -107,7 +107,7 @@ def test_whole_walks(dense, p, q):
 
 @BOTH
 @pytest.mark.parametrize(
-    ("p", "q"), itertools.product([5e-324, 1e-9, 1, 1.7e308], [5e-324, 1e-9, 1e9, 1.7e308])
+    ("p", "q"), [*itertools.product([5e-324, 1e-9, 1, 1.7e308], [5e-324, 1e-9, 1e9, 1.7e308])]
 )
 def test_extreme_p_and_q(dense, p, q):
     walks = GraphSampler(from_dense(dense), seed=0).walk(np.ones(30_000, int), 3, p, q)
