@@ -34,6 +34,7 @@ class GraphState:
     def __init__(self, backend: Backend, adjacency: Sparse, stream: Stream) -> None:
         offsets, columns, values = read_sparse(adjacency, "adjacency")
         self.size, self.stream = len(offsets) - 1, stream
+        totals: np.ndarray
         # Edges that weigh the same within each node need no weights, as in a matrix of ones.
         if values is None or np.array_equal(values, values[offsets[rows := rows_of(offsets)]]):
             weights, self.meta = backend.put(np.empty(0)), backend.put(np.empty(0, np.int64))

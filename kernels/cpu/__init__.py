@@ -2,9 +2,10 @@
 
 from .alias import sample_alias, sample_excluding, sample_ranges, sample_rows
 from .gather import check_written, find_windows, gather
-from .graph import distinct_neighbours, sample_neighbours, walk_graph
+from .graph import distinct_neighbours, sample_neighbours
 from .negatives import read_negatives, sample_negatives
 from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
+from .random_walks import walk_graph
 from .ring import append_items, append_steps, end_episodes, write_items
 from .tree import fill, read, reduce, sample, sample_distinct, search, write
 

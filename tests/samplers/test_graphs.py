@@ -2,12 +2,14 @@ import itertools
 import tracemalloc
 from fractions import Fraction
 
+import numba
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from arraysample import GraphSampler
+from arraysample.kernels.cpu import pool
 from tests.support.helpers import assert_same, fits, host, pair_law
 from tests.support.sparse import csr, from_dense, nudged
 
@@ -179,6 +181,18 @@ def test_split_calls_give_the_same_walks(q):
     starts = np.arange(700) % 4
     parts = [first.walk(starts[:77], 5, 1, q), first.walk(starts[77:], 5, 1, q)]
     assert_same(np.concatenate(parts), second.walk(starts, 5, 1, q))
+
+
+@pytest.mark.parametrize(("count", "length"), [(pool.PARALLEL // 5 + 1, 9), (2, pool.PARALLEL)])
+def test_threads_do_not_change_the_walks(count, length, monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 3)
+    shared, alone = (GraphSampler(from_dense(EDGES[:4, :4]), seed=0) for _ in range(2))
+    starts = np.arange(count) % 4
+    with pytest.raises(IndexError, match="is 4"):
+        shared.walk(np.append(starts, 4), length)
+    walks = shared.walk(starts, length, 2, 2)
+    monkeypatch.setattr(pool, "PARALLEL", 2**62)
+    assert_same([walks, shared.state_dict()], [alone.walk(starts, length, 2, 2), alone.state_dict()])
 
 
 REFUSED = [
