@@ -7,6 +7,7 @@ here are drawn at random; in your own program they come from the corpus.
 """
 
 import argparse
+import math
 import time
 from pathlib import Path
 
@@ -18,16 +19,25 @@ from arraysample import AliasSampler
 
 
 def read_counts(path: Path) -> tuple[list[str], np.ndarray]:
+    form = "expected UTF-8 lines of `word count`, with a space or tab before a count of 0 or more"
+    try:
+        lines = path.read_bytes().splitlines()
+    except OSError as error:
+        raise SystemExit(f"{path}: {error.strerror}; {form}") from None
     words, counts = [], []
-    for number, line in enumerate(path.read_text(encoding="utf-8-sig").splitlines(), 1):
-        if not line.strip():
-            continue
+    for number, line in enumerate(lines, 1):
         try:
-            word, count = line.rsplit(maxsplit=1)
-            counts.append(float(count))
+            if text := line.decode("utf-8-sig").strip():
+                word, count = text.rsplit(maxsplit=1)
+                if not 0 <= float(count) < math.inf:
+                    raise ValueError(count)
+                words.append(word)
+                counts.append(float(count))
         except ValueError:
-            raise SystemExit(f"{path}, line {number}: expected `word count`, found {line!r}") from None
-        words.append(word)
+            found = line[:80].decode(errors="replace")
+            raise SystemExit(f"{path}, line {number}: {form}; found {found!r}") from None
+    if np.count_nonzero(counts) < 2:
+        raise SystemExit(f"{path} has fewer than two words with a count above 0; {form}")
     return words, np.array(counts)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
 from ..kernels.cpu.alias_table import build_alias
 from ..kernels.shared.layout import BAD_INDEX
+from .exclusions import exclusions
 from .nodes import Nodes
 
 FINITE_WEIGHTS = Bounds("weights", 0.0, LARGEST)
@@ -139,21 +140,30 @@ class AliasSampler(Seeded):
                 raise index_error(indices, "indices", self._state.size)
             return backend.export(out)
 
-    def sample(self, size: Size, exclude: ArrayLike = None) -> Array:
+    @overload
+    def sample(self, size: None = None, exclude: ArrayLike = None) -> int: ...
+    @overload
+    def sample(self, size: Size, exclude: ArrayLike = None) -> Array: ...
+    def sample(self, size: Size | None = None, exclude: ArrayLike = None) -> Array | int:
         """Draw items with replacement.
 
-        `exclude` has shape `size[:-1] + (m,)` and is padded with -1. Each row is then drawn from the
-        weights renormalised without its excluded items, however much of the mass those hold.
+        Args:
+            size: How many to draw, or a shape. Without it the result is one int.
+            exclude: The items that each row along the last axis must not hold: an array of shape
+                `size[:-1] + (m,)` that is padded with -1, a list of any length for each row, or a `Padded`.
+                A row follows the weights renormalised without them, however much of the mass they hold.
+
+        Raises:
+            ValueError: A row excludes every item of weight above 0.
         """
-        shape, count, width = shape_of(size)
         backend = self._backend
+        if size is None and exclude is None:
+            with backend.lock:
+                state = self._state
+                return backend.kernels.sample_one_alias(state.table, state.stream.for_draw())
+        shape, count, width = shape_of(1 if size is None else size)
         if exclude is not None:
-            exclude = backend.indices(exclude, "exclude", self._state.size, -1)
-            if exclude.ndim == 0 or exclude.shape[:-1] != shape[:-1]:
-                wanted = "".join(f"{length}, " for length in shape[:-1])
-                raise ValueError(
-                    f"exclude has shape {exclude.shape}; size {shape} needs ({wanted}m), padded with -1."
-                )
+            exclude = exclusions(backend, exclude, shape, self._state.size)
         with backend.lock:
             out = backend.empty(shape, np.int64)
             state = self._state
@@ -172,7 +182,7 @@ class AliasSampler(Seeded):
                     raise index_error(exclude, "exclude", self._state.size, -1)
                 if fault:
                     raise self._nothing_left(backend.get(exclude))
-            return backend.export(out)
+            return backend.item(out, 0) if size is None else backend.export(out)
 
     def _nothing_left(self, exclude: np.ndarray) -> ValueError:
         drawable = np.flatnonzero(self._backend.get(self._state.weights)[: self._state.size])

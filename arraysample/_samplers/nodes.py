@@ -32,8 +32,10 @@ class Nodes:
         self.root = int(meta[OFFSETS + meta[DEPTH]])
         with backend.lock:
             self.meta = backend.put(meta)
-            self.values = backend.allocate(length, np.float64, zeroed=False)
+            # An empty sum tree is all zeros, and needs no kernel.
+            empty = op == SUM and (leaves is None or leaves.size == 0)
+            self.values = backend.allocate(length, np.float64, zeroed=empty)
             given = backend.empty(0, np.float64) if leaves is None else leaves.ravel()
-            if backend.kernels.fill(self.values, self.meta, given, bounds.low, bounds.high):
+            if not empty and backend.kernels.fill(self.values, self.meta, given, bounds.low, bounds.high):
                 raise value_error(leaves, bounds)
             backend.check()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast, overload
 
 import numpy as np
 
@@ -87,7 +87,9 @@ class Tree(Stateful):
             indices: Integers of any shape, or a slice.
             values: One for each index, or one for all.
         """
-        backend, bounds, capacity = self._backend, self._state.bounds, self._state.nodes.capacity
+        backend = self._backend
+        nodes, bounds, _ = self._state
+        capacity = nodes.capacity
         if type(indices) is slice:
             indices = np.arange(*indices.indices(capacity))
         indices = backend.indices(indices, "indices", capacity)
@@ -298,19 +300,35 @@ class SumTree(Tree, Seeded):
                 raise value_error(targets, PREFIX_SUMS._replace(high=self.total))
             return backend.export(out)
 
-    def sample(self, size: Size, replace: bool = True, stratified: bool = False) -> Array:
+    @overload
+    def sample(self, size: None = None, replace: bool = True, stratified: bool = False) -> int: ...
+    @overload
+    def sample(self, size: Size, replace: bool = True, stratified: bool = False) -> Array: ...
+    def sample(self, size: Size | None = None, replace: bool = True, stratified: bool = False) -> Array | int:
         """Draw items in proportion to their weights. Each row along the last axis is a draw of its own.
 
-        With `replace=False` a row holds distinct items, as if each were removed once drawn. With
-        `stratified=True` it holds one item from each of `size[-1]` equal slices of the total, in order.
+        Args:
+            size: How many to draw, or a shape. Without it the result is one int.
+            replace: With False, a row holds distinct items, as if each were removed once drawn.
+            stratified: A row holds one item from each of `size[-1]` equal slices of the total, in order.
+
+        Raises:
+            ValueError: Too few weights are above 0.
 
         >>> SumTree.from_weights([1, 0, 1, 2]).sample(4, stratified=True)
         array([0, 2, 3, 3])
         """
-        shape, count, width = shape_of(size)
         if stratified and not replace:
             raise ValueError("stratified=True draws with replacement; drop it or replace=False.")
         backend = self._backend
+        if size is None:
+            with backend.lock:
+                nodes, _, stream = self._state
+                item = backend.kernels.sample_one(nodes.values, nodes.meta, stream.for_draw())
+            if item < 0:
+                raise no_mass_error()
+            return item
+        shape, count, width = shape_of(size)
         with backend.lock:
             nodes = self._state.nodes
             if count and not replace and width > self.count_nonzero:

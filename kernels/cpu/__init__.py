@@ -7,6 +7,7 @@ from .negatives import read_negatives, sample_negatives
 from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
 from .random_walks import walk_graph
 from .ring import append_items, append_steps, end_episodes, write_items
+from .single import sample_one, sample_one_alias
 from .tree import fill, read, reduce, sample, sample_distinct, search, write
 
 __all__ = [
@@ -32,6 +33,8 @@ __all__ = [
     "sample_excluding",
     "sample_negatives",
     "sample_neighbours",
+    "sample_one",
+    "sample_one_alias",
     "sample_ranges",
     "sample_rows",
     "search",

@@ -185,8 +185,7 @@ def draw_weighted(
     slots, weights, drawn, count = out
     if count and nodes[root(meta)] == 0.0:
         return NO_MASS
-    zero = np.int64(0)
-    draw_all(nodes, meta, stream[KEY], stream[COUNTER], zero, zero, strata, slots, count)
+    draw_all(nodes, meta, stream[KEY], stream[COUNTER], 0, 0, strata, slots, count)
     stream[COUNTER] += count
     least = math.inf
     if meta[LEAST_GAP]:

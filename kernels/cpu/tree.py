@@ -176,7 +176,7 @@ def sample_all(
     """
     if count and nodes[root(meta)] == 0.0:
         return NO_MASS
-    draw_all(nodes, meta, stream[KEY], stream[COUNTER] - first, np.int64(0), first, strata, out, count)
+    draw_all(nodes, meta, stream[KEY], stream[COUNTER] - first, 0, first, strata, out, count)
     stream[COUNTER] += count
     return OK
 
@@ -206,13 +206,12 @@ def sample_distinct_all(
     if width > meta[NONZERO]:
         return TOO_FEW
     drawn = scratch(ROUND, np.int64)
-    zero = np.int64(0)  # A literal would compile `draw_all` once more.
     for first in range(0, count, width):
         row = shifted(out, first)
-        done = attempt = zero
+        done = attempt = 0
         size = round_size(ROUND, width)
         while size:
-            draw_all(nodes, meta, stream[KEY], stream[COUNTER] + first, attempt, zero, zero, drawn, size)
+            draw_all(nodes, meta, stream[KEY], stream[COUNTER] + first, attempt, 0, 0, drawn, size)
             before, done = done, keep_first(nodes, drawn, size, row, saved, done)
             size = round_size(done - before, width - done)
             if size:

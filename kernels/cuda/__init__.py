@@ -3,12 +3,12 @@
 They return before the GPU has run, so with OK; the launcher hears of a rejected call later.
 """
 
-from .alias import sample_alias, sample_excluding, sample_ranges, sample_rows
+from .alias import sample_alias, sample_excluding, sample_one_alias, sample_ranges, sample_rows
 from .gather import check_written, find_windows, gather
 from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
 from .ring import append_items, append_steps, end_episodes, write_items
 from .sparse import distinct_neighbours, read_negatives, sample_negatives, sample_neighbours, walk_graph
-from .tree import fill, read, reduce, sample, sample_distinct, search, write
+from .tree import fill, read, reduce, sample, sample_distinct, sample_one, search, write
 
 __all__ = [
     "add_slots",
@@ -33,6 +33,8 @@ __all__ = [
     "sample_excluding",
     "sample_negatives",
     "sample_neighbours",
+    "sample_one",
+    "sample_one_alias",
     "sample_ranges",
     "sample_rows",
     "search",

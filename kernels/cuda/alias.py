@@ -18,6 +18,13 @@ def sample_alias(gpu: Launcher, table: Array, stream: np.ndarray, out: Array) ->
     return OK
 
 
+def sample_one_alias(gpu: Launcher, table: Array, stream: np.ndarray) -> int:
+    """Wait, and return the draw itself."""
+    out = gpu.driver.empty(1, np.int64)
+    sample_alias(gpu, table, stream, out)
+    return out.get().item()
+
+
 def sample_rows(
     gpu: Launcher, table: Array, offsets: Array, rows: Array, stream: np.ndarray, width: int, out: Array
 ) -> int:

@@ -53,6 +53,15 @@ def sample(gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray, strata:
     return OK
 
 
+def sample_one(gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray) -> int:
+    """Wait, and return the draw itself, or -1 if the tree has no mass."""
+    if not meta[NONZERO : NONZERO + 1].get().item():
+        return -1
+    out = gpu.driver.empty(1, np.int64)
+    sample(gpu, nodes, meta, stream, 0, out)
+    return out.get().item()
+
+
 def sample_distinct(
     gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray, width: int, out: Array
 ) -> int:

@@ -6,4 +6,9 @@ order, so both devices produce the same bits.
 
 from numba.extending import register_jitable
 
-shared = register_jitable(forceinline=True, error_model="numpy")
+from .compiler import Function, part
+
+
+def shared(function: Function) -> Function:
+    """Compile a small function into each of its callers, on either device."""
+    return part(register_jitable(forceinline=True, error_model="numpy")(function), inline=True)

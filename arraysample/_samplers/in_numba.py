@@ -1,0 +1,254 @@
+"""`SumTree` and `AliasSampler` as arguments of users' `numba.njit` functions.
+
+Compiled code gets pointers into the object's own arrays, and a reference that keeps those arrays alive even
+if `load_state_dict` replaces them.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.core.errors import TypingError
+from numba.core.typing.typeof import Purpose
+from numba.extending import (
+    NativeValue,
+    box,
+    make_attribute_wrapper,
+    models,
+    overload,
+    overload_attribute,
+    overload_method,
+    register_jitable,
+    register_model,
+    typeof_impl,
+    unbox,
+)
+
+from .._checks.inputs import (
+    LARGEST,
+    PREFIX_SUMS,
+    describe_index,
+    describe_value,
+    no_mass_error,
+    weight_bounds,
+)
+from ..kernels.cpu.jit import DIGEST
+from ..kernels.cpu.single import draw_item, draw_leaf, find_leaf, set_leaf
+from ..kernels.shared.tree import bad_index, bad_value, root
+from .alias import AliasSampler
+from .trees import SumTree
+
+Implementation = Callable[..., Any] | None
+
+# A type's name is in the key of a user's cache, so code that was compiled for other sources is not found.
+_VERSION = hashlib.sha256(DIGEST.encode() + Path(__file__).read_bytes()).hexdigest()[:12]
+
+# These two options would otherwise be inherited. Without the runtime, a call counts no references.
+_METHOD = {"jit_options": {"fastmath": False, "_nrt": False, "forceinline": True}, "strict": False}
+_raises = register_jitable(_nrt=True, forceinline=False)  # An exception's arguments are allocated.
+
+
+class _Handle(types.Type):
+    ARRAYS: ClassVar[dict[str, types.Type]]  # In the order in which `_parts` gives their addresses.
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"arraysample.{name}<{_VERSION}>")
+
+
+class _TreeHandle(_Handle):
+    ARRAYS: ClassVar = {"nodes": types.float64, "meta": types.int64, "stream": types.int64}
+
+
+class _AliasHandle(_Handle):
+    ARRAYS: ClassVar = {"table": types.uint64, "stream": types.int64}
+
+
+_TREE, _ALIAS = _TreeHandle("SumTree"), _AliasHandle("AliasSampler")
+
+
+class _Model(models.StructModel):
+    def __init__(self, manager: Any, handle: _Handle) -> None:
+        members = [("owner", types.MemInfoPointer(types.voidptr)), ("parts", types.pyobject)]
+        pointers = [(name, types.CPointer(dtype)) for name, dtype in handle.ARRAYS.items()]
+        super().__init__(manager, handle, [*members, ("length", types.int64), *pointers])
+
+
+for _handle in (_TreeHandle, _AliasHandle):
+    register_model(_handle)(_Model)
+    for _name in ("length", *_handle.ARRAYS):
+        make_attribute_wrapper(_handle, _name, f"_{_name}")
+
+
+@typeof_impl.register(SumTree)
+@typeof_impl.register(AliasSampler)
+def _type_of(sampler: SumTree | AliasSampler, context: Any) -> _Handle:
+    name, device = type(sampler).__name__, sampler._backend.device
+    if device != "cpu":
+        raise TypeError(f'This {name} is on {device}, and numba.njit runs on the CPU. Pass its to("cpu").')
+    if context.purpose == Purpose.constant:
+        raise TypingError(f"Numba would freeze a global {name} into the code. Pass it as an argument.")
+    return _TREE if isinstance(sampler, SumTree) else _ALIAS
+
+
+def _parts(sampler: SumTree | AliasSampler) -> tuple[Any, ...]:
+    """Return the object, its arrays, its length, and the address of each array."""
+    state: Any = sampler._state
+    if isinstance(sampler, SumTree):
+        length, arrays = state.nodes.capacity, [state.nodes.values, state.nodes.meta]
+    else:
+        length, arrays = state.size, [state.table]
+    arrays.append(state.stream.for_draw())
+    return sampler, arrays, length, *(array.ctypes.data for array in arrays)
+
+
+@unbox(_Handle)
+def _unbox(handle: _Handle, sampler: Any, c: Any) -> NativeValue:
+    api, builder = c.pyapi, c.builder
+    native = cgutils.create_struct_proxy(handle)(c.context, builder)
+    function = api.unserialize(api.serialize_object(_parts))
+    parts = api.call_function_objargs(function, [sampler])
+    api.decref(function)
+    with builder.if_then(cgutils.is_not_null(builder, parts), likely=True):
+        native.parts = parts
+        native.owner = api.nrt_meminfo_new_from_pyobject(cgutils.get_null_value(cgutils.voidptr_t), parts)
+        native.length = api.long_as_longlong(api.tuple_getitem(parts, 2))
+        for position, (name, dtype) in enumerate(handle.ARRAYS.items(), 3):
+            address = api.long_as_voidptr(api.tuple_getitem(parts, position))
+            setattr(native, name, builder.bitcast(address, c.context.get_value_type(types.CPointer(dtype))))
+        api.decref(parts)
+    return NativeValue(native._getvalue(), is_error=cgutils.is_null(builder, parts))
+
+
+@box(_Handle)
+def _box(handle: _Handle, value: Any, c: Any) -> Any:
+    sampler = c.pyapi.tuple_getitem(cgutils.create_struct_proxy(handle)(c.context, c.builder, value).parts, 0)
+    c.pyapi.incref(sampler)
+    c.context.nrt.decref(c.builder, handle, value)
+    return sampler
+
+
+# Compiled code can raise only a class and its arguments. Called with those, each of these gives the plain
+# exception that Python code gets.
+
+
+class _BadIndex(IndexError):
+    def __new__(cls, index: int, capacity: int) -> Any:
+        return describe_index("indices", index, "indices", capacity)
+
+
+class _BadWeight(ValueError):
+    def __new__(cls, value: float, capacity: int) -> Any:
+        return describe_value("values", value, weight_bounds("values", capacity))
+
+
+class _BadPrefixSum(ValueError):
+    def __new__(cls, value: float, total: float) -> Any:
+        return describe_value("prefix_sums", value, PREFIX_SUMS._replace(high=total))
+
+
+_NO_MASS = str(no_mass_error())
+
+
+@_raises
+def _refuse_index(index: int, capacity: int) -> None:
+    raise _BadIndex(index, capacity)
+
+
+@_raises
+def _refuse_weight(value: float, capacity: int) -> None:
+    raise _BadWeight(value, capacity)
+
+
+@_raises
+def _refuse_prefix_sum(value: float, total: float) -> None:
+    raise _BadPrefixSum(value, total)
+
+
+def _check_index(index: types.Type) -> None:
+    if not isinstance(index, types.Integer):
+        raise TypingError(f"indices is {index}; in compiled code, pass one integer.")
+
+
+def _check_number(value: types.Type, name: str) -> None:
+    if not isinstance(value, (types.Integer, types.Float, types.Boolean)):
+        raise TypingError(f"{name} is {value}; in compiled code, pass one real number.")
+
+
+@overload(len, **_METHOD)
+def _len(sampler: types.Type) -> Implementation:
+    return (lambda sampler: sampler._length) if isinstance(sampler, _Handle) else None
+
+
+@overload_method(_AliasHandle, "sample", **_METHOD)
+def _sample_alias(_handle: _Handle) -> Implementation:
+    return lambda table: draw_item(table._table, table._length, table._stream)
+
+
+@overload_attribute(_TreeHandle, "total", **_METHOD)
+def _total(_handle: _Handle) -> Implementation:
+    return lambda tree: tree._nodes[root(tree._meta)]
+
+
+@overload_method(_TreeHandle, "sample", **_METHOD)
+def _sample_tree(_handle: _Handle) -> Implementation:
+    def sample(tree: Any) -> int:
+        leaf = draw_leaf(tree._nodes, tree._meta, tree._stream)
+        if leaf < 0:
+            raise ValueError(_NO_MASS)
+        return leaf
+
+    return sample
+
+
+@overload_method(_TreeHandle, "search", **_METHOD)
+def _search(_handle: _Handle, prefix_sums: types.Type) -> Implementation:
+    _check_number(prefix_sums, "prefix_sums")
+
+    def search(tree: Any, prefix_sums: float) -> int:
+        target, total = np.float64(prefix_sums), tree._nodes[root(tree._meta)]
+        if total == 0.0:
+            raise ValueError(_NO_MASS)
+        if bad_value(target, 0.0, total):
+            _refuse_prefix_sum(target, total)
+        return find_leaf(tree._nodes, tree._meta, target)
+
+    return search
+
+
+@overload(operator.getitem, **_METHOD)
+def _getitem(tree: types.Type, index: types.Type) -> Implementation:
+    if not isinstance(tree, _TreeHandle):
+        return None
+    _check_index(index)
+
+    def getitem(tree: Any, index: int) -> float:
+        if bad_index(np.int64(index), tree._length):
+            _refuse_index(index, tree._length)
+        return tree._nodes[np.int64(index)]
+
+    return getitem
+
+
+@overload(operator.setitem, **_METHOD)
+def _setitem(tree: types.Type, index: types.Type, value: types.Type) -> Implementation:
+    if not isinstance(tree, _TreeHandle):
+        return None
+    _check_index(index)
+    _check_number(value, "values")
+
+    def setitem(tree: Any, index: int, value: float) -> None:
+        leaf, weight = np.int64(index), np.float64(value)
+        if bad_index(leaf, tree._length):
+            _refuse_index(index, tree._length)
+        if bad_value(weight, 0.0, LARGEST / (2.0 * tree._length)):
+            _refuse_weight(weight, tree._length)
+        set_leaf(tree._nodes, tree._meta, leaf, weight)
+
+    return setitem

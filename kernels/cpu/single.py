@@ -1,0 +1,88 @@
+"""One draw, search or write at a time, where there is no batch to hide a cache miss behind."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..shared import shared
+from ..shared.alias import resolve, slot_and_coin
+from ..shared.layout import COUNTER, DEPTH, FAN, FAN_BITS, KEY, NONZERO, OFFSETS, PREFIX_GAP
+from ..shared.tree import Pointer, choose_child, draw_target, last_with_mass, root
+from .intrinsics import begin_work, count_at_most, end_work, pointer, prefetch, shifted
+from .jit import kernel, routine
+from .walk import store_leaf
+
+Array = np.ndarray
+
+
+@routine
+def find_leaf(nodes: Pointer, meta: Pointer, target: float) -> int:
+    """Return the leaf of a prefix sum, in a tree with mass."""
+    gap = meta[PREFIX_GAP]
+    first = 0
+    for level in range(meta[DEPTH] - 1, 0, -1):
+        sums = shifted(nodes, meta[OFFSETS + level])
+        if level <= 2:
+            # The next group is one of eight that lie in a row, so it can be fetched before it is chosen.
+            below = shifted(nodes, first * FAN + (meta[OFFSETS + 1] + gap if level == 2 else 0))
+            for k in range(FAN):
+                prefetch(below, k * FAN)
+        child = count_at_most(sums, gap + first, target)
+        target -= sums[gap + first + child - 1] * (child > 0)
+        if child == FAN:
+            child, target = last_with_mass(sums, first), math.inf
+        first = (first + child) * FAN
+    return first + choose_child(nodes, first, target)[0]
+
+
+@shared
+def draw_leaf(nodes: Pointer, meta: Pointer, stream: Pointer) -> int:
+    """Return a draw and move the stream, or return -1 if the tree has no mass."""
+    total = nodes[root(meta)]
+    if total == 0.0:
+        return -1
+    stream[COUNTER] += 1
+    return find_leaf(nodes, meta, draw_target(total, stream[KEY], stream[COUNTER] - 1, 0))
+
+
+@routine
+def set_leaf(nodes: Pointer, meta: Pointer, index: int, value: float) -> None:
+    """Write a checked leaf of a sum tree that keeps running sums and no least values."""
+    gap = meta[PREFIX_GAP]
+    meta[NONZERO] += store_leaf(nodes, index, value)
+    for level in range(meta[DEPTH]):
+        index >>= FAN_BITS
+        group = shifted(nodes, meta[OFFSETS + level] + index * FAN)
+        running = group[0]
+        if level:
+            group[gap] = running
+        for k in range(1, FAN):
+            running += group[k]
+            if level:
+                group[gap + k] = running
+        nodes[meta[OFFSETS + level + 1] + index] = running
+
+
+@shared
+def draw_item(table: Pointer, items: int, stream: Pointer) -> int:
+    """Return a draw from an alias table, and move the stream."""
+    slot, coin = slot_and_coin(items, stream[KEY], stream[COUNTER], 0)
+    stream[COUNTER] += 1
+    return resolve(table[slot], slot, coin)
+
+
+@kernel
+def sample_one(nodes: Array, meta: Array, stream: Array) -> int:
+    """Return the draw itself, or -1 if the tree has no mass."""
+    caller = begin_work(0)
+    leaf = draw_leaf(pointer(nodes), pointer(meta), pointer(stream))
+    end_work(caller)
+    return leaf
+
+
+@kernel
+def sample_one_alias(table: Array, stream: Array) -> int:
+    """Return the draw itself."""
+    return draw_item(pointer(table), len(table), pointer(stream))
