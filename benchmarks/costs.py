@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from arraysample import AliasSampler, ReplayBuffer, SumTree, TrajectoryBuffer
-from benchmarks.timing import duration, print_header
+from benchmarks import released
+from benchmarks.timing import duration, print_header, print_row
 
 MILLION = 10**6
 
@@ -35,12 +36,35 @@ from arraysample import *
 {code}
 print(time.perf_counter() - start)
 """
-    environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
-    return float(
-        subprocess.check_output(
-            [sys.executable, "-c", script], env=environment, cwd=Path(__file__).parent.parent
-        )
+    return _run(script, cache)
+
+
+def _run(script: str, cache: str, *arguments: str) -> float:
+    command, environment = (
+        [sys.executable, "-c", script, *arguments],
+        {**os.environ, "NUMBA_CACHE_DIR": cache},
     )
+    return float(subprocess.check_output(command, env=environment, cwd=released.ROOT))
+
+
+def _with_an_empty_cache() -> dict[str, float]:
+    """Time the first `add`, `sample` and `update` in new processes, by turns with the first release."""
+    script = """
+import importlib, sys, time
+sys.path.append(sys.argv[2])
+package = importlib.import_module(sys.argv[1])
+start = time.process_time()
+buffer = package.ReplayBuffer(8)
+buffer.add(1)
+buffer.update(buffer.sample(1), 1)
+print(time.process_time() - start)
+"""
+    packages = {"ours": "arraysample", released.COMMIT: released.NAME}
+    samples: dict[str, list[float]] = {name: [] for name in packages}
+    for name in [*packages] * 3:
+        with tempfile.TemporaryDirectory() as cache:
+            samples[name].append(_run(script, cache, packages[name], str(released.folder())))
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def _bytes_kept(work: Callable[[], object]) -> int:
@@ -81,6 +105,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             first, *later = (_in_new_process(code, cache) for _ in range(4))
         print(f"| {work} | {duration(first)} | {duration(statistics.median(later))} |", flush=True)
+
+    print_header("Compiling, with an empty cache")
+    print_row("the first `add`, `sample` and `update`", _with_an_empty_cache(), 2)
 
     print_header("Memory, a million items", ("Object", "Bytes an item", "Limit"))
     weights = np.ones(MILLION)

@@ -38,6 +38,8 @@ def _alias() -> None:
     for items in (10**5, MILLION):
         draws = {name: partial(draw, MILLION) for name, draw in alias_draws(items).items()}
         print_row(f"a million draws, {items:,} items", race(draws), 5)
+    draws = alias_draws(10**5)
+    print_row("one draw, `sample()`", race({name: draws[name] for name in ("ours", "vose")}), 0.25)
     for label, weights in (("100,000", zipf(10**5)), ("1,000,000", zipf(MILLION))):
         print_row(
             f"build, {label} items",

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from unittest import mock
 
 import numba
 import numpy as np
 
-from arraysample import AliasSampler, SumTree
+from arraysample import AliasSampler, ReplayBuffer, SumTree
 from arraysample.kernels import cpu
 from benchmarks import draws, replay, trees
 from benchmarks.timing import Fed, duration, print_header, race
@@ -70,7 +71,7 @@ def alias_floor(items: int, batch: int) -> Fed:
 
 
 def _tree_kernels(batch: int) -> Fed:
-    nodes, out = SumTree.from_weights(trees.weights(MILLION))._nodes, np.empty(batch, np.int64)
+    nodes, out = SumTree.from_weights(trees.weights(MILLION))._state.nodes, np.empty(batch, np.int64)
 
     def step(targets: np.ndarray, values: np.ndarray) -> None:
         cpu.search(nodes.values, nodes.meta, targets, out)
@@ -79,36 +80,30 @@ def _tree_kernels(batch: int) -> Fed:
     return Fed(step, trees.feed(MILLION, batch))
 
 
-def _replay_kernels(data: replay.Data, batch: int) -> Fed:
-    buffer = replay.our_buffer(data)
-    gather = buffer._plan(buffer._plan_rows, (batch,))
-    state = buffer._nodes.values, buffer._nodes.meta, buffer._stamps
-    indices, weights, stamps = (np.empty(batch, dtype) for dtype in (np.int64, np.float32, np.int32))
-    out = np.empty(gather._size, np.uint8)
-
-    def step(counter: int, priorities: np.ndarray) -> None:
-        cpu.draw_slots(*state, 0, counter, batch, replay.BETA, indices, weights, stamps)
-        cpu.gather(gather._rows, indices, gather._plan, out)
-        cpu.update_slots(*state, indices, stamps, priorities, replay.ALPHA, 1e-6, 2.0)
-
-    return Fed(
-        step,
-        lambda calls: zip(
-            rng.integers(0, 2**60, calls).tolist(), rng.random((calls, batch)) + 0.01, strict=True
-        ),
+def _replay_kernels(buffer: ReplayBuffer, batch: int) -> Fed:
+    """Record the arguments that a public step gives its three kernels, and pass those again."""
+    with mock.patch.object(buffer._backend, "kernels", mock.Mock(wraps=cpu)) as kernels:
+        buffer.update(buffer.sample(batch, replay.BETA), np.ones(batch))
+    draw, gather, update = (
+        k.call_args.args for k in (kernels.draw_slots, kernels.gather, kernels.update_slots)
     )
+    update = update[:-1]
+
+    def step(priorities: np.ndarray) -> None:
+        cpu.draw_slots(*draw)
+        cpu.gather(*gather)
+        cpu.update_slots(*update, priorities)
+
+    return Fed(step, lambda calls: zip(rng.random((calls, batch)) + 0.01))
 
 
-def _alias_kernels(batch: int) -> Fed:
-    table, out = AliasSampler(draws.zipf(MILLION))._table, np.empty(batch, np.int64)
-    return Fed(
-        lambda key: cpu.sample_alias(table, key, 0, out),
-        lambda calls: zip(rng.integers(0, 2**60, calls).tolist()),
-    )
+def _alias_kernels(batch: int) -> Callable:
+    state, out = AliasSampler(draws.zipf(MILLION))._state, np.empty(batch, np.int64)
+    return partial(cpu.sample_alias, state.table, state.stream.words, out)
 
 
 def _print_split(
-    work: str, ours: Fed | Callable, kernels: Callable[[int], Fed], batch: int, floor: Fed
+    work: str, ours: Fed | Callable, kernels: Callable[[int], Fed | Callable], batch: int, floor: Fed
 ) -> None:
     times = race({"ours": ours, "kernels": kernels(batch), "dispatch": kernels(0), "floor": floor})
     python, kernel = times["ours"] - times["kernels"], times["kernels"] - times["dispatch"]
@@ -128,10 +123,10 @@ def main() -> None:
         ours = Fed(step, trees.feed(MILLION, batch))
         _print_split(f"tree, batch {batch}", ours, _tree_kernels, batch, tree_floor(MILLION, batch))
     data = replay.transitions(MILLION)
-    step = replay.our_step(data)
+    step, buffer = replay.our_step(data), replay.our_buffer(data)
     for batch in (32, 256, 4096):
         ours, floor = Fed(step, replay.feed(batch)), replay_floor(MILLION, batch)
-        _print_split(f"replay, batch {batch}", ours, lambda size: _replay_kernels(data, size), batch, floor)
+        _print_split(f"replay, batch {batch}", ours, partial(_replay_kernels, buffer), batch, floor)
     sampler = AliasSampler(draws.zipf(MILLION))
     floor = alias_floor(MILLION, MILLION)
     _print_split("a million alias draws", lambda: sampler.sample(MILLION), _alias_kernels, MILLION, floor)

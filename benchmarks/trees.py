@@ -9,6 +9,7 @@ from tianshou.data import SegmentTree
 from torchrl._torchrl import SumSegmentTreeFp64
 
 from arraysample import SumTree
+from benchmarks import released
 from benchmarks.timing import Fed, print_header, print_row, race
 
 rng = np.random.default_rng(0)
@@ -25,14 +26,18 @@ def feed(items: int, batch: int) -> Callable:
     )
 
 
+def step_of(tree: SumTree) -> Callable:
+    def step(targets: np.ndarray, values: np.ndarray) -> None:
+        tree[tree.search(targets)] = values
+
+    return step
+
+
 def steps(items: int) -> dict[str, Callable]:
     start, everything = weights(items), np.arange(items)
     ours, torchrl, tianshou = SumTree.from_weights(start), SumSegmentTreeFp64(items), SegmentTree(items)
     torchrl.update(everything, start)
     tianshou[everything] = start
-
-    def our_step(targets: np.ndarray, values: np.ndarray) -> None:
-        ours[ours.search(targets)] = values
 
     def torchrl_step(targets: np.ndarray, values: np.ndarray) -> None:
         torchrl.update(torchrl.scan_lower_bound(targets), values)
@@ -40,12 +45,19 @@ def steps(items: int) -> dict[str, Callable]:
     def tianshou_step(targets: np.ndarray, values: np.ndarray) -> None:
         tianshou[tianshou.get_prefix_sum_idx(targets)] = values
 
-    return {"ours": our_step, "torchrl": torchrl_step, "tianshou": tianshou_step}
+    return {"ours": step_of(ours), "torchrl": torchrl_step, "tianshou": tianshou_step}
 
 
 def main() -> None:
     print_header("Sum tree, a million items")
     entrants = steps(10**6)
-    for batch, target in ((32, 2), (256, 5), (4096, 6)):
+    for batch, target in ((1, 1), (32, 2), (256, 5), (4096, 6)):
         times = race({name: Fed(step, feed(10**6, batch)) for name, step in entrants.items()})
         print_row(f"search + update, batch {batch}", times, target)
+
+    print_header("Sum tree, against the first release")
+    classes = {"ours": SumTree, released.COMMIT: released.package().SumTree}
+    entrants = {name: step_of(cls.from_weights(weights(10**6))) for name, cls in classes.items()}
+    for batch in (32, 256, 4096):
+        times = race({name: Fed(step, feed(10**6, batch)) for name, step in entrants.items()})
+        print_row(f"search + update, batch {batch}", times, 1)
