@@ -1,4 +1,4 @@
-"""Negatives, neighbours and walks on a power-law graph, against Numba loops and ensmallen."""
+"""Negatives, neighbours and walks on a power-law graph, against Numba loops and graph libraries."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
 
+import fastnode2vec
 import numba
 import numpy as np
 import scipy.sparse
 
 from arraysample import GraphSampler, NegativeSampler
-from benchmarks.timing import Fed, duration, print_header, print_row, race
+from benchmarks.timing import Entrant, Fed, duration, print_header, print_row, race
 
 NODES, EDGES = 500_000, 10_000_000
 BATCH, NEGATIVES, STEPS, LONG_ROW = 4096, 20, 40, 50_000
@@ -88,14 +89,13 @@ def _rejected_walks(offsets, columns, starts):
     return out
 
 
-def _ensmallen_graph(matrix: scipy.sparse.csr_array) -> object:
+def _ensmallen_graph(pairs: np.ndarray) -> object:
     os.environ["RAYON_NUM_THREADS"] = "1"
     import ensmallen
 
-    upper = scipy.sparse.triu(matrix)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "edges.csv")
-        path.write_text("\n".join(map("{},{}".format, upper.row.tolist(), upper.col.tolist())))
+        path.write_text("\n".join(map("{},{}".format, *pairs.tolist())))
         return ensmallen.Graph.from_csv(
             edge_path=str(path), directed=False, edge_list_header=False, edge_list_separator=",",
             sources_column_number=0, destinations_column_number=1, edge_list_numeric_node_ids=True,
@@ -126,7 +126,11 @@ def main() -> None:
         "`NegativeSampler`": (*_built(lambda: NegativeSampler(weights, matrix)), ""),
     }
     graph, weighted, negatives = (build[0] for build in builds.values())
-    library = _ensmallen_graph(matrix)
+    pairs = np.array(scipy.sparse.triu(matrix).coords)
+    in_rust = _ensmallen_graph(pairs)
+    in_numba = fastnode2vec.Graph(
+        zip(*pairs.tolist(), strict=True), directed=False, weighted=False, verbose=False
+    )
 
     def fed(work: Callable[[np.ndarray], object]) -> Fed:
         """Every call gets new nodes, so that none finds its rows in the cache."""
@@ -140,25 +144,33 @@ def main() -> None:
         }
     )
     print_row(f"{NEGATIVES} weighted negatives for each of {BATCH:,} rows", times, 2)
-    # ensmallen picks its own starts. By default it approximates node2vec from 100 of a node's neighbours.
-    for work, (p, q), loop, target in (
-        (f"{BATCH:,} uniform walks of {STEPS} steps", (1, 1), _plain_walks, 4),
-        (f"The same by node2vec, p={P:g} and q={Q:g}", (P, Q), _rejected_walks, 2),
-    ):
-        entrants = {
-            "ours": fed(lambda starts, p=p, q=q: graph.walk(starts, STEPS, p, q)),
-            "Numba loop": fed(lambda starts, loop=loop: loop(offsets, columns, starts)),
-            "ensmallen": lambda p=p, q=q: library.random_walks(
-                walk_length=STEPS + 1,
-                quantity=BATCH,
-                return_weight=1 / p,
-                explore_weight=1 / q,
-                random_state=int(rng.integers(2**31)),
+
+    def walkers(p: float, q: float, loop: Callable[..., object]) -> dict[str, Entrant]:
+        return {
+            "ours": fed(lambda starts: graph.walk(starts, STEPS, p, q)),
+            "Numba loop": fed(lambda starts: loop(offsets, columns, starts)),
+            # It numbers the nodes that have edges anew, and walks from one at a time.
+            "fastnode2vec": fed(
+                lambda starts: [
+                    in_numba.generate_random_walk(STEPS + 1, p, q, start)
+                    for start in (starts % len(linked)).tolist()
+                ]
             ),
         }
-        times = race(entrants, rounds=9)
-        for peer, goal in (("Numba loop", target), ("ensmallen", None)):
-            print_row(work, {name: times[name] for name in ("ours", peer)}, goal)
+
+    # ensmallen picks its own starts. Version 0.8.100 can crash unless q is 1, so it sits out node2vec.
+    uniform = walkers(1.0, 1.0, _plain_walks) | {
+        "ensmallen": lambda: in_rust.random_walks(
+            walk_length=STEPS + 1, quantity=BATCH, random_state=int(rng.integers(2**31))
+        )
+    }
+    for work, entrants, target in (
+        (f"{BATCH:,} uniform walks of {STEPS} steps", uniform, 4),
+        (f"node2vec walks, p={P:g} and q={Q:g}", walkers(P, Q, _rejected_walks), 2),
+    ):
+        times = race(entrants, rounds=7)
+        print_row(work, {"ours": times["ours"], "Numba loop": times.pop("Numba loop")}, target)
+        print_row("The same, against libraries", times)
 
     # The long row's positives are drawn by weight, as a heavy user's are.
     long_row = rng.choice(NODES, LONG_ROW, replace=False, p=weights / weights.sum())

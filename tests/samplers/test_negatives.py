@@ -95,6 +95,15 @@ def test_any_row_can_draw_exactly_what_it_has_left(data):
             sampler.sample(row, len(items) + 1, replace=False)
 
 
+def test_rows_whose_masses_would_overflow_if_added_up(device):
+    sampler = NegativeSampler(
+        [1e307, 1e307, 1, 3], csr([[]] * 99 + [[0, 1]] + [[]] * 99), device=device, seed=0
+    )
+    assert sampler.probabilities([0, 99], [0, 3]).tolist() == [0.5, 0.75]
+    assert fits(sampler.sample(99, 5000), [0, 0, 1, 3])
+    assert sorted(sampler.sample(100, 4, replace=False).tolist()) == [0, 1, 2, 3]
+
+
 def test_a_long_row_whose_buckets_overflow():
     positives = np.random.default_rng(0).random(30_000) < 0.2
     sampler = NegativeSampler(np.ones(30_000), csr([[1], np.flatnonzero(positives)]), seed=0)
