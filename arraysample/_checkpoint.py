@@ -19,7 +19,7 @@ from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.rows import RowSampler
 from ._samplers.trees import MaxTree, MinTree, SumTree
 from ._state.container import PathLike, reading, saved_framework, write_file
-from ._state.shard_folder import read_folder
+from ._state.shard_folder import SavedAsFolder, read_folder
 from ._state.stateful import Stateful
 
 _CLASSES = (
@@ -36,17 +36,20 @@ _CLASSES = (
 )
 
 
-def save(obj: Any, path: PathLike) -> None:
+def save(obj: Stateful | SavedAsFolder, path: PathLike) -> None:
     """Write a tree, sampler or buffer to one .npz file, without pickle.
 
-    The old file is replaced atomically, and stays whole if the process dies or the disk fills. Other
-    threads' calls on `obj` wait until it is written.
+    The old file is replaced atomically, and stays whole if the process dies or the disk fills. The new one
+    takes its mode. Other calls on `obj` wait until it is written.
 
     Args:
         obj: What to save. Of a buffer in a folder, this is a snapshot.
         path: The file's exact name. For a `ShardedReplayBuffer`, a folder that every node sees.
+
+    Raises:
+        ValueError: `path` is a pipe, socket or device.
     """
-    if hasattr(obj, "_save_folder"):
+    if isinstance(obj, SavedAsFolder):
         return obj._save_folder(path)
     if not isinstance(obj, Stateful):
         raise TypeError(
@@ -59,10 +62,10 @@ def save(obj: Any, path: PathLike) -> None:
 def load(
     path: PathLike,
     *,
-    device: Device = None,
+    device: Device | None = None,
     framework: Framework = None,
     folder: PathLike | None = None,
-    storage_device: Device = None,
+    storage_device: Device | None = None,
 ) -> Any:
     """Read what `save` wrote, on the saved device and framework unless told otherwise.
 
@@ -124,8 +127,7 @@ def attach(
         ValueError: The folder is foreign, damaged, or from a newer release.
     """
     folder = Folder.existing(path)
-    buffer: Any = object.__new__(
-        TrajectoryBuffer if folder.index["class"] == TrajectoryBuffer._KIND else ReplayBuffer
-    )
+    is_trajectory = folder.index.get("class") == TrajectoryBuffer._KIND
+    buffer = object.__new__(TrajectoryBuffer) if is_trajectory else object.__new__(ReplayBuffer)
     buffer._attach(folder, open_storage(device, framework, "cpu"))
     return buffer

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 
-import numpy as np
-
 from benchmarks.timing import duration, print_header, race
+from benchmarks.workloads import rng, transitions
 from examples.local_ray import local_ray
 
 SHARDS = 4
@@ -22,23 +21,17 @@ class Idle:
         pass
 
 
-def transitions(count: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    shapes = {"obs": (17,), "action": (6,), "reward": (), "next_obs": (17,), "done": ()}
-    return {name: rng.random((count, *shape), np.float32) for name, shape in shapes.items()}
-
-
 def main() -> None:
     with local_ray() as ray:
         from arraysample.integrations.ray import ShardedReplayBuffer
         from arraysample.integrations.ray._actors import ACTOR_OPTIONS
 
-        rng = np.random.default_rng(0)
         buffer = ShardedReplayBuffer(CAPACITY, SHARDS, normalize="buffer", seed=0)
         for _ in range(20):
-            buffer.extend(transitions(CAPACITY // 20, rng), rng.random(CAPACITY // 20))
+            buffer.extend(transitions(CAPACITY // 20), rng.random(CAPACITY // 20))
         # The shards' own options, which make a call cheaper than Ray's defaults do.
         idle = [ray.remote(**ACTOR_OPTIONS)(Idle).remote() for _ in range(SHARDS)]
-        batch, errors, chunk = buffer.sample(BATCH), rng.random(BATCH), transitions(CHUNK, rng)
+        batch, errors, chunk = buffer.sample(BATCH), rng.random(BATCH), transitions(CHUNK)
         empty, sample = f"One round of empty calls to {SHARDS} actors", f"`sample({BATCH})`"
         times = race(
             {

@@ -129,6 +129,7 @@ class Buffer(PolicyMethods, Seeded):
         return {
             **placement(self._backend),
             "folder": str(home.path),
+            "types": self._importable_types(),
             "attributes": getattr(self, "__dict__", {}),
         }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,10 @@ from .._devices.file_lock import need_file_locks
 from .._state.container import PathLike, undoing
 
 STATUS = "status"  # The first file of a folder.
+
+# Bytes. Huge pages make random reads faster, as they do for NumPy's arrays. But a larger file may not stay
+# in memory, and then each row drawn would read a whole huge page from the disk.
+_MOST_IN_HUGE_PAGES = 2**30
 
 
 def map_file(path: Path, size: int, least: int | None = None) -> np.ndarray:
@@ -29,7 +33,11 @@ def map_file(path: Path, size: int, least: int | None = None) -> np.ndarray:
         except OSError as error:
             message = f"{error.strerror}. The buffer needs {size:,} bytes in this file"
             raise OSError(error.errno, message, str(path)) from None
-        return np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+        memory = mmap.mmap(file.fileno(), size)
+    if size <= _MOST_IN_HUGE_PAGES:
+        with suppress(AttributeError, OSError):  # Only a hint, which not every system takes.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def new_file(path: Path, size: int) -> np.ndarray:

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from .._arrays.frameworks import Framework
 from .._checks.arguments import item_count, real_number, whole_number
@@ -35,6 +35,13 @@ KIND = "ShardedReplayBuffer"
 _INDEX = "shards.json"
 _LONGEST_WAIT = 1e9  # Seconds. Ray counts them as an integer of milliseconds.
 _SUBFOLDER = re.compile("shards-[0-9a-f]{16}")
+
+
+@runtime_checkable
+class SavedAsFolder(Protocol):
+    """What `save` needs of a `ShardedReplayBuffer`, whose module it cannot import without Ray."""
+
+    def _save_folder(self, path: PathLike) -> None: ...
 
 
 def _shard_files(folder: Path, index: Mapping[str, Any]) -> list[Path]:

@@ -11,10 +11,11 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from .._arrays.dtypes import DType
 from .._arrays.frameworks import NAMES, framework_name, framework_of
 from .._arrays.host import to_numpy
 from .._arrays.interop import hand_over
-from .._devices.backend import Backend, Device
+from .._devices.backend import Backend, Device, Raw
 from .._devices.staged import open_storage, placement
 from .._nesting.structure import loaded_type, type_name
 from .stream import Seed, Stream
@@ -25,7 +26,9 @@ State = dict[str, Any]
 Self = TypeVar("Self", bound="Stateful")
 
 
-def stored_array(state: Mapping[str, Any], key: str, dtype: Any, shape: tuple[int, ...] | None = None) -> Any:
+def stored_array(
+    state: Mapping[str, Any], key: str, dtype: DType, shape: tuple[int, ...] | None = None
+) -> Raw:
     """Return an array of a state, checked; by default it may be any 1-D one. A file's is not read yet."""
     array = to_numpy(state[key]) if framework_of(state[key]) else state[key]
     if array.dtype != dtype or (len(array.shape) != 1 if shape is None else array.shape != shape):
@@ -33,7 +36,7 @@ def stored_array(state: Mapping[str, Any], key: str, dtype: Any, shape: tuple[in
     return array
 
 
-def chunks(array: Any) -> Iterator[slice]:
+def chunks(array: Raw) -> Iterator[slice]:
     """Cut an array's first axis into pieces of a few megabytes, so that copying it needs no more."""
     step = max(1, _CHUNK_BYTES // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
     return (slice(start, start + step) for start in range(0, array.shape[0], step))
@@ -76,6 +79,10 @@ class Stateful:
         """Return the user's classes that a state only names, but that a copy should keep."""
         return []
 
+    def _importable_types(self) -> list[type]:
+        """Return those that a pickle can hold, so that unpickling imports their modules."""
+        return [cls for cls in self._item_types() if loaded_type(type_name(cls)) is cls]
+
     def _labelled_snapshot(self) -> State:
         self._backend.check()
         return {"format": self._FORMAT, "class": self._KIND, **self._snapshot()}
@@ -89,7 +96,7 @@ class Stateful:
             }
 
     @classmethod
-    def _from_state(cls: type[Self], state: Mapping[str, Any], backend: Backend, **options: Any) -> Self:
+    def _from_state(cls: type[Self], state: Mapping[str, Any], backend: Backend, **options: object) -> Self:
         if not isinstance(state, Mapping):
             raise TypeError(f"state is a {type(state).__name__}; pass what state_dict() returned.")
         if state.get("class") != cls._KIND:
@@ -137,7 +144,8 @@ class Stateful:
         """Return a copy in memory that continues the same random stream.
 
         Args:
-            device: Where the copy lives: "cpu", "cuda", "cuda:N" or a `torch.device`.
+            device: Where the copy lives: "cpu", "cuda", "cuda:N" or a `torch.device`. A buffer that has
+                `storage_device="cpu"` or a folder keeps its items on the host.
         """
         old = self._backend
         backend = open_storage(device, old.framework, placement(old).get("storage_device"))
@@ -151,17 +159,16 @@ class Stateful:
         with self._backend.lock:
             self._backend.check()
 
-    def __deepcopy__(self: Self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self: Self, memo: dict[int, object]) -> Self:
         copied = memo[id(self)] = self.to(self._backend.device)
         getattr(copied, "__dict__", {}).update(copy.deepcopy(getattr(self, "__dict__", {}), memo))
         return copied
 
     def __getstate__(self) -> State:
         state = self._host_state()
-        importable = [cls for cls in self._item_types() if loaded_type(type_name(cls)) is cls]
         return {
             **placement(self._backend),
-            "state": {**state, "types": importable},
+            "state": {**state, "types": self._importable_types()},
             "attributes": getattr(self, "__dict__", {}),
         }
 

@@ -2,10 +2,12 @@
 
 import copy
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
 import shutil
+import sys
 import warnings
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
@@ -157,6 +159,16 @@ def test_the_first_stored_item_fixes_the_fields_of_every_handle(folder):
     other.add(Step([3, 4], "de"))
     assert type(buffer[0]) is Step
     assert_same(buffer[:], Step(np.float32([[1, 2], [3, 4]]), np.array(["abc", "de"])))
+
+
+def test_unpickling_a_handle_imports_the_items_classes(folder, tmp_path, monkeypatch):
+    (tmp_path / "own_items.py").write_text("import collections\nStep = collections.namedtuple('Step', 'a b')")
+    monkeypatch.syspath_prepend(tmp_path)
+    buffer = ReplayBuffer(4, folder=folder)
+    buffer.add(importlib.import_module("own_items").Step(1, 2))
+    pickled = pickle.dumps(buffer)
+    del sys.modules["own_items"]
+    assert type(pickle.loads(pickled)[0]) is sys.modules.pop("own_items").Step
 
 
 def test_a_handle_follows_its_folder_and_not_the_path(folder, monkeypatch):

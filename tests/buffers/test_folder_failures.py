@@ -8,13 +8,13 @@ import os
 import resource
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import arraysample
 from arraysample import ReplayBuffer, TrajectoryBuffer, attach, load, save
 from arraysample.kernels.cpu import journal
 from tests.support.folders import (
@@ -41,6 +40,7 @@ from tests.support.folders import (
     store,
 )
 from tests.support.helpers import run_python
+from tests.support.interrupts import interrupted
 
 
 @pytest.fixture
@@ -148,36 +148,13 @@ def is_free(buffer, folder, pool):
     return not is_locked(folder) and pool.submit(lambda: lock.acquire(False) and not lock.release()).result()
 
 
-def interrupted(call, line):
-    """Run `call` until the `line`-th line of the package, and return the exception; None if it ended first.
+LOCK = "_devices/file_lock.py"
+MODULES = ("buffer", "replay", "trajectory", "ring", "folder", "files", "recovery")
+FILES = (LOCK, *(f"_buffers/{name}.py" for name in MODULES))  # Those that treat a folder differently.
 
-    Only the lines that differ from a buffer in memory count, and outside the lock only their first visits.
-    """
-    visited, package = set(), os.path.dirname(arraysample.__file__)
-    modules = ("buffer", "replay", "trajectory", "ring", "folder", "files", "recovery")
-    lock = os.path.join(package, "_devices", "file_lock.py")
-    files = {lock, *(os.path.join(package, "_buffers", f"{name}.py") for name in modules)}
 
-    def trace(frame, event, _):
-        nonlocal line
-        if frame.f_code.co_filename not in files or frame.f_code.co_name in ("close", "_abandon"):
-            return None  # Python would swallow an exception in these finalizers.
-        place = frame.f_code, frame.f_lasti
-        if event == "line" and (frame.f_code.co_filename == lock or place not in visited):
-            visited.add(place)
-            line -= 1
-            if line < 0:
-                raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt as error:
-        return error
-    finally:
-        sys.settrace(previous)
+def in_the_lock(frame):
+    return frame.f_code.co_filename.endswith(LOCK)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +185,7 @@ def test_an_exception_at_any_line_leaves_the_old_buffer_or_the_new_and_blocks_no
             twin = copy.deepcopy(buffer)
             old = contents(twin)
             call(twin, parts)
-            error = interrupted(lambda: call(buffer, parts), line)  # noqa: B023
+            error = interrupted(partial(call, buffer, parts), line, FILES, in_the_lock)
             assert is_free(buffer, folder, pool), "while the exception is still being handled"
             found = contents(other if line % 2 else buffer)
             assert found in (old, contents(twin))

@@ -1,5 +1,6 @@
 import pytest
 
+from arraysample import attach
 from tests.support.helpers import assert_same
 from tests.support.ray import ray_instance  # noqa: F401
 
@@ -39,11 +40,14 @@ def test_dqn_learns_and_plots_its_curve(tmp_path):
     assert "Environment steps" in (tmp_path / "curve.svg").read_text()
 
 
-@pytest.mark.needs("ray")
-def test_apex_trains_and_resumes(ray, tmp_path, capsys):
+@pytest.mark.parametrize("form", ["folder", pytest.param("ray", marks=pytest.mark.needs("ray"))])
+def test_apex_trains_and_resumes(form, request, tmp_path, capsys):
     from examples import apex_cartpole
 
-    options = ["--shards", "2", "--actors", "1", "--checkpoint", str(tmp_path / "run")]
+    options = ["--actors", "1", "--checkpoint", str(tmp_path / "run")]
+    if form == "ray":
+        request.getfixturevalue("ray")
+    options += ["--shards", "1"] if form == "ray" else ["--folder", str(tmp_path / "buffer")]
     first = apex_cartpole.train(apex_cartpole.parse(["--updates", "20", *options]))
     resumed = apex_cartpole.train(apex_cartpole.parse(["--updates", "30", *options]))
     assert "Resumed at update 20 with" in capsys.readouterr().out
@@ -52,3 +56,6 @@ def test_apex_trains_and_resumes(ray, tmp_path, capsys):
     assert len(resumed.buffer) > apex_cartpole.WARM_UP
     discounts = resumed.buffer.sample(2000).data["discount"].unique().tolist()
     assert discounts == pytest.approx([0, 0.99**3])
+    if form == "folder":  # As on another machine, where only the checkpoint is left.
+        moved = apex_cartpole.Learner(apex_cartpole.parse([*options, "--folder", str(tmp_path / "other")]))
+        assert moved.updates == 30 and len(attach(tmp_path / "other")) > apex_cartpole.WARM_UP

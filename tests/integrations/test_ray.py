@@ -5,9 +5,9 @@ import itertools
 import os
 import re
 import signal
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ import pytest
 
 from arraysample import Draw, load, save
 from tests.support.helpers import ROOT, assert_same, fits, host
+from tests.support.interrupts import interrupted
 from tests.support.ray import (
     assert_same_draw,
     assert_whole,
@@ -334,33 +335,11 @@ def test_a_frozen_shard_is_named_after_the_timeout(ray, tmp_path):
     assert sorted(contents(buffer).values()) == list(range(2, 8))
 
 
-def interrupted(call, line):
-    """Run `call` until the handle's `line`-th new line, and return whether it got that far.
+def stopped_at(line, call):
+    def writing(frame):
+        return frame.f_locals.get("method") in ("extend", "update")
 
-    In the round that writes, a line that comes again for another shard counts again.
-    """
-    lines, visited = itertools.count(), set()
-
-    def trace(frame, event, _):
-        if not frame.f_code.co_filename.endswith(("ray/_handle.py", "ray/_actors.py")):
-            return None
-        place = frame.f_code, frame.f_lineno
-        writing = frame.f_locals.get("method") in ("extend", "update")
-        if event == "line" and (writing or place not in visited):
-            visited.add(place)
-            if next(lines) == line:
-                raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(previous)
-    return False
+    return interrupted(call, line, ("ray/_handle.py", "ray/_actors.py"), writing) is not None
 
 
 def test_an_interrupt_at_any_line_leaves_the_old_buffer_or_the_new(ray):
@@ -374,7 +353,7 @@ def test_an_interrupt_at_any_line_leaves_the_old_buffer_or_the_new(ray):
     for line in itertools.count():  # The first items, which also fix the fields.
         handle = copy.copy(buffer)
         handle._actors.call_all("create", 3, settings)
-        stopped = interrupted(lambda: handle.extend(numbered([0, 1, 2])), line)  # noqa: B023
+        stopped = stopped_at(line, partial(handle.extend, numbered([0, 1, 2])))
         assert (len(handle), handle.sample(0).data is None) in [(0, True), (3, False)]
         handle.extend(numbered(range(3, 9 - len(handle))))
         assert len(handle) == 6  # Only if the handle's turn agrees with what the shards got.
@@ -383,13 +362,13 @@ def test_an_interrupt_at_any_line_leaves_the_old_buffer_or_the_new(ray):
     assert line > 50
     for line in itertools.count():
         handle.update([0, 5], 1)
-        stopped = interrupted(lambda: handle.update([0, 5], 3), line)
+        stopped = stopped_at(line, partial(handle.update, [0, 5], 3))
         assert sorted(priorities(handle).values()) in ([1] * 6, [1, 1, 1, 1, 3, 3])
         if not stopped:
             break
     for line in itertools.count():
         position = handle._stream.state()["counter"]
-        stopped = interrupted(lambda: handle.sample(4), line)
+        stopped = stopped_at(line, partial(handle.sample, 4))
         assert handle._stream.state()["counter"] in (position, position + 4)
         if not stopped:
             break

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,19 +28,24 @@ class Drawn(NamedTuple):
     rows: list[np.ndarray]
 
 
+def _for_next_draws(stream: Stream, count: int, function: Callable[[Any, Any], Any]) -> np.ndarray:
+    """Return `function(key, counter)` for each. One more is made, since NumPy may take one for a scalar."""
+    key, counter = stream.position()
+    return function(key % 2**64, counter + np.arange(count + 1))[:count]
+
+
 def split_by_mass(
     stream: Stream, count: int, strata: int, totals: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the shard of each draw that one big buffer would make, and the fraction of its total."""
-    (key, counter), numbers = stream.position(), np.arange(count)
-    fractions = np.atleast_1d(uniform(key % 2**64, counter + numbers, 0))
-    return split((numbers % strata + fractions) / strata if strata else fractions, totals)
+    fractions = _for_next_draws(stream, count, lambda key, counters: uniform(key, counters, 0))
+    return split((np.arange(count) % strata + fractions) / strata if strata else fractions, totals)
 
 
 def split_by_count(stream: Stream, count: int, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the shard and slot of each draw that one big buffer without priorities would make."""
-    (key, counter), ends = stream.position(), np.cumsum(totals, dtype=np.int64)
-    places = np.atleast_1d(uniform_slot(int(ends[-1]), key % 2**64, counter + np.arange(count)))
+    ends = np.cumsum(totals, dtype=np.int64)
+    places = _for_next_draws(stream, count, partial(uniform_slot, int(ends[-1])))
     owners = np.searchsorted(ends, places, "right")
     return owners, places - np.append(0, ends)[owners]
 
