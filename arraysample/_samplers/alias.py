@@ -27,7 +27,7 @@ from .._state.stream import Seed, Stream
 from ..kernels.cpu.alias_table import build_alias
 from ..kernels.shared.layout import BAD_INDEX
 from .exclusions import exclusions
-from .nodes import Nodes
+from .nodes import Nodes, small_call_kernels
 
 FINITE_WEIGHTS = Bounds("weights", 0.0, LARGEST)
 
@@ -54,7 +54,7 @@ def weight_vector(weights: ArrayLike) -> np.ndarray:
 class AliasState:
     """Weights with an alias table for each row. The first draw that needs a sum tree builds one."""
 
-    __slots__ = ("_tree", "offsets", "size", "stream", "table", "total", "weights")
+    __slots__ = ("_tree", "kernels", "offsets", "size", "stream", "table", "total", "weights")
 
     def __init__(self, backend: Backend, weights: np.ndarray, offsets: np.ndarray, stream: Stream) -> None:
         self.size = size = len(weights)
@@ -63,7 +63,7 @@ class AliasState:
         table = aligned_empty(size, np.uint64)
         self.total = kept[size] = build_alias(kept[:size], offsets, table)
         self.weights, self.table, self.offsets = backend.put(kept), backend.put(table), backend.put(offsets)
-        self.stream = stream
+        self.stream, self.kernels = stream, small_call_kernels(backend)
         self._tree: Nodes | None = None
 
     def tree(self, backend: Backend) -> Nodes:
@@ -160,7 +160,7 @@ class AliasSampler(Seeded):
         if size is None and exclude is None:
             with backend.lock:
                 state = self._state
-                return backend.kernels.sample_one_alias(state.table, state.stream.for_draw())
+                return state.kernels.sample_one_alias(state.table, state.stream.for_draw())
         shape, count, width = shape_of(1 if size is None else size)
         if exclude is not None:
             exclude = exclusions(backend, exclude, shape, self._state.size)

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from .._checks.inputs import Bounds, value_error
 from .._devices.backend import Backend, Raw
+from ..kernels import cpu
+from ..kernels.cpu.jit import without_dispatch
 from ..kernels.shared.layout import DEPTH, OFFSETS, SUM, plan_tree
+
+_DIRECT = without_dispatch(
+    search=cpu.search, write=cpu.write, sample_one=cpu.sample_one, sample_one_alias=cpu.sample_one_alias
+)
+
+
+def small_call_kernels(backend: Backend) -> Any:
+    """Return the kernels that users call for one item at a time. They take only arrays from `backend`."""
+    return _DIRECT if backend.kernels is cpu else backend.kernels
 
 
 class Nodes:
     """`values` and `meta` are the kernels' `nodes` and `meta`; `root` is the root's place in `values`."""
 
-    __slots__ = ("capacity", "meta", "root", "values")
+    __slots__ = ("capacity", "kernels", "meta", "root", "values")
 
     def __init__(
         self,
@@ -28,7 +41,7 @@ class Nodes:
         meta, length = plan_tree(capacity, op, backend.keeps_prefixes and op == SUM, least)
         for word, value in (words or {}).items():
             meta[word] = value
-        self.capacity = capacity
+        self.capacity, self.kernels = capacity, small_call_kernels(backend)
         self.root = int(meta[OFFSETS + meta[DEPTH]])
         with backend.lock:
             self.meta = backend.put(meta)

@@ -26,6 +26,8 @@ from .._state.stream import Seed, Stream
 from ..kernels.shared.layout import BAD_INDEX, MAX, MIN, NO_MASS, NONZERO, SUM
 from .nodes import Nodes
 
+_INT64 = np.dtype(np.int64)
+
 
 class TreeState(NamedTuple):
     nodes: Nodes
@@ -87,23 +89,18 @@ class Tree(Stateful):
             indices: Integers of any shape, or a slice.
             values: One for each index, or one for all.
         """
-        backend = self._backend
-        nodes, bounds, _ = self._state
-        capacity = nodes.capacity
+        backend, state = self._backend, self._state
+        bounds, capacity = state.bounds, state.nodes.capacity
         if type(indices) is slice:
             indices = np.arange(*indices.indices(capacity))
-        indices = backend.indices(indices, "indices", capacity)
-        values = backend.floats(values, bounds, True)
-        if values.ndim == 1 == indices.ndim and len(values) == len(indices):
-            flat_indices, flat_values = indices, values
-        else:
-            flat_indices, flat_values = (
-                indices.ravel(),
-                values_for(backend, values, indices.shape, "values").ravel(),
-            )
+        flat_indices = indices = backend.indices(indices, "indices", capacity)
+        flat_values = values = backend.floats(values, bounds, True)
+        if not (values.ndim == 1 == indices.ndim and values.size == indices.size):
+            flat_indices = indices.ravel()
+            flat_values = values_for(backend, values, indices.shape, "values").ravel()
         with backend.lock:
             nodes = self._state.nodes
-            fault = backend.kernels.write(
+            fault = nodes.kernels.write(
                 nodes.values, nodes.meta, flat_indices, flat_values, bounds.low, bounds.high
             )
         if fault:
@@ -289,14 +286,14 @@ class SumTree(Tree, Seeded):
         targets = backend.floats(prefix_sums, PREFIX_SUMS)
         with backend.lock:
             nodes = self._state.nodes
-            out = backend.empty(targets.shape, np.int64)
+            out = backend.empty(targets.shape, _INT64)
             if out.ndim == 1:
-                fault = backend.kernels.search(nodes.values, nodes.meta, targets, out)
+                fault = nodes.kernels.search(nodes.values, nodes.meta, targets, out)
             else:
-                fault = backend.kernels.search(nodes.values, nodes.meta, targets.ravel(), out.ravel())
-            if fault == NO_MASS:
-                raise no_mass_error()
+                fault = nodes.kernels.search(nodes.values, nodes.meta, targets.ravel(), out.ravel())
             if fault:
+                if fault == NO_MASS:
+                    raise no_mass_error()
                 raise value_error(targets, PREFIX_SUMS._replace(high=self.total))
             return backend.export(out)
 
@@ -324,7 +321,7 @@ class SumTree(Tree, Seeded):
         if size is None:
             with backend.lock:
                 nodes, _, stream = self._state
-                item = backend.kernels.sample_one(nodes.values, nodes.meta, stream.for_draw())
+                item = nodes.kernels.sample_one(nodes.values, nodes.meta, stream.for_draw())
             if item < 0:
                 raise no_mass_error()
             return item

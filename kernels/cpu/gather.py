@@ -15,7 +15,8 @@ from .jit import kernel
 Array = np.ndarray
 
 BYTES_A_DRAW = 128  # Copying this much takes about as long as a draw.
-_BLOCK = 32  # Rows prefetched while the ones before them are copied.
+_BURST = 800  # Bytes prefetched between two rounds of copying. A longer burst would stall.
+_AHEAD = 3  # How many bursts the prefetches are ahead.
 _LINE = 64
 
 
@@ -104,8 +105,10 @@ def gather(rows: Array, slots: Array, plan: Array, out: Array) -> None:
             end += 1
         high = min(high, low + 8 * _LINE)  # The hardware takes over on a long row.
         chosen = shifted(pointer(slots), first)
-        for start in range(-_BLOCK, count, _BLOCK):
-            for j in range(start + _BLOCK, min(start + 2 * _BLOCK, count)):
+        block = _BURST // (high - low + _LINE // 2)
+        ahead = _AHEAD * block
+        for start in range(-ahead, count, block):
+            for j in range(start + ahead, min(start + ahead + block, count)):
                 for offset in range(low, high - 1, _LINE):
                     prefetch(store, chosen[j] * width + offset)
                 prefetch(store, chosen[j] * width + high - 1)
@@ -117,7 +120,7 @@ def gather(rows: Array, slots: Array, plan: Array, out: Array) -> None:
                     shifted(store, plan[k, 0]),
                     width,
                     shifted(chosen, start),
-                    min(_BLOCK, count - start),
+                    min(block, count - start),
                     size,
                 )
         column = end

@@ -102,15 +102,22 @@ def prefetch(_typing: Any, start: Any, _index: Any) -> Any:
 
 @intrinsic
 def count_at_most(_typing: Any, start: Any, _first: Any, _bound: Any) -> Any:
-    """How many of the FAN floats from `start[first]` are at most `bound`: one compare, one popcount."""
+    """How many of the FAN floats from `start[first]` are at most `bound`."""
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.DoubleType(), FAN)
+        # In two halves, since AVX2 is slow to join the results of two comparisons.
+        half = FAN // 2
+        vector = ir.VectorType(ir.DoubleType(), half)
         address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), vector.as_pointer())
         bound = builder.insert_element(vector(ir.Undefined), arguments[2], _I32(0))
-        bounds = builder.shuffle_vector(bound, bound, ir.VectorType(_I32, FAN)(None))
-        passed = builder.fcmp_ordered("<=", builder.load(address, align=8), bounds)
-        return builder.ctpop(builder.zext(builder.bitcast(passed, ir.IntType(FAN)), _I64))
+        bounds = builder.shuffle_vector(bound, bound, ir.VectorType(_I32, half)(None))
+        counts = []
+        for number in range(2):
+            passed = builder.fcmp_ordered(
+                "<=", builder.load(builder.gep(address, [_I32(number)]), align=8), bounds
+            )
+            counts.append(builder.ctpop(builder.zext(builder.bitcast(passed, ir.IntType(half)), _I64)))
+        return builder.add(*counts)
 
     return types.int64(start, types.int64, types.float64), generate
 

@@ -7,7 +7,9 @@ import hashlib
 import os
 import pickle
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numba
@@ -76,6 +78,22 @@ def kernel(function: Callable[..., Any]) -> Any:
     with contextlib.suppress(RuntimeError):  # No writable cache folder.
         entry._cache = _Cache(function)
     return entry
+
+
+def without_dispatch(**entries: Any) -> SimpleNamespace:
+    """Return these entries as plain compiled functions, each for the argument types of its first call.
+
+    That skips Numba's look at the arguments, which is half the time of a small call. Nothing checks them
+    afterwards, so every caller must pass the same types, and arrays that are contiguous, 1-D and aligned.
+    """
+
+    def first_call(name: str, *arguments: Any) -> Any:
+        function = entries[name].compile(tuple(map(numba.typeof, arguments)))
+        setattr(functions, name, function)
+        return function(*arguments)
+
+    functions = SimpleNamespace(**{name: partial(first_call, name) for name in entries})
+    return functions
 
 
 def routine(function: Function) -> Function:

@@ -35,7 +35,7 @@ def _record(journal: Pointer, array: int, start: int, offset: int, size: int) ->
 def keep(journal: Pointer, array: int, start: Pointer, offset: int, size: int) -> None:
     """Log `size` bytes from `offset` of the array at `start`, which are about to change."""
     if journal[KEPT]:
-        _record(journal, np.int64(array), address_of(start), np.int64(offset), np.int64(size))
+        _record(journal, array, address_of(start), offset, size)
 
 
 @shared

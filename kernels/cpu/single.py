@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from ..shared import shared
 from ..shared.alias import resolve, slot_and_coin
 from ..shared.layout import COUNTER, DEPTH, FAN, FAN_BITS, KEY, NONZERO, OFFSETS, PREFIX_GAP
-from ..shared.tree import Pointer, choose_child, draw_target, last_with_mass, root
-from .intrinsics import begin_work, count_at_most, end_work, pointer, prefetch, shifted
+from ..shared.tree import Pointer, choose_child, draw_target, root
+from .intrinsics import begin_work, end_work, pointer, prefetch, shifted
 from .jit import kernel, routine
-from .walk import store_leaf
+from .walk import step_down, store_leaf
 
 Array = np.ndarray
 
@@ -29,10 +27,7 @@ def find_leaf(nodes: Pointer, meta: Pointer, target: float) -> int:
             below = shifted(nodes, first * FAN + (meta[OFFSETS + 1] + gap if level == 2 else 0))
             for k in range(FAN):
                 prefetch(below, k * FAN)
-        child = count_at_most(sums, gap + first, target)
-        target -= sums[gap + first + child - 1] * (child > 0)
-        if child == FAN:
-            child, target = last_with_mass(sums, first), math.inf
+        child, target = step_down(sums, gap, first, target)
         first = (first + child) * FAN
     return first + choose_child(nodes, first, target)[0]
 

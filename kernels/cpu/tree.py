@@ -13,11 +13,13 @@ from ..shared.layout import (
     DEPTH,
     FAN,
     KEY,
+    LEAST_GAP,
     NO_MASS,
     NONZERO,
     OFFSETS,
     OK,
     OP,
+    PREFIX_GAP,
     TOO_FEW,
 )
 from ..shared.tree import (
@@ -34,6 +36,7 @@ from ..shared.tree import (
 from . import pool
 from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
 from .jit import kernel, routine
+from .single import find_leaf, set_leaf
 from .walk import AHEAD, CHUNK, any_bad_index, any_bad_value, descend_all, draw_all, refresh_all, store_leaf
 
 Array = np.ndarray
@@ -83,6 +86,9 @@ def write_all(
         return BAD_INDEX
     if any_bad_value(values, count, low, high):
         return BAD_VALUE
+    if count == 1 and meta[PREFIX_GAP] and not meta[LEAST_GAP]:
+        set_leaf(nodes, meta, leaves[0], values[0])
+        return OK
     nonzero = 0
     for j in range(count):
         prefetch(nodes, leaves[min(j + AHEAD, count - 1)])
@@ -149,6 +155,9 @@ def search_all(nodes: Pointer, meta: Pointer, targets: Pointer, count: int, out:
         return NO_MASS
     if any_bad_value(targets, count, 0.0, total):
         return BAD_VALUE
+    if count == 1:
+        out[0] = find_leaf(nodes, meta, targets[0])
+        return OK
     chunk = scratch(CHUNK, np.float64)
     for start in range(0, count, CHUNK):
         size = min(CHUNK, count - start)

@@ -45,6 +45,17 @@ def any_bad_value(values: Pointer, count: int, low: float, high: float) -> bool:
     return bad
 
 
+@shared
+def step_down(sums: Pointer, gap: int, first: int, target: float) -> tuple[int, float]:
+    """`choose_child`, with the running sums read from `gap` further on instead of added up."""
+    child = count_at_most(sums, gap + first, target)
+    if child == FAN:
+        return last_with_mass(sums, first), math.inf
+    # The entry before a group's first is another group's, so child 0 must not subtract it. LLVM would make a
+    # branch of `child > 0`, and the processor would often guess it wrong.
+    return child, target - sums[gap + first + child - 1] * ((child + FAN - 1) >> FAN_BITS)
+
+
 @routine
 def descend_all(nodes: Pointer, meta: Pointer, targets: Pointer, out: Pointer, count: int) -> None:
     """Write the leaf of each target, of at most CHUNK, to `out`. The targets are used up."""
@@ -53,17 +64,10 @@ def descend_all(nodes: Pointer, meta: Pointer, targets: Pointer, out: Pointer, c
         out[j] = 0
     for level in range(meta[DEPTH] - 1, 0, -1):
         sums = shifted(nodes, meta[OFFSETS + level])
-        prefixes = shifted(sums, gap)
         below = shifted(nodes, meta[OFFSETS + level - 1] + (gap if level > 1 else 0))
         for j in range(count):
-            # `choose_child`, with its running sums read instead of added up. The entry before a
-            # group's first is that of another group, so child 0 must not subtract it.
             first = out[j] * FAN
-            target = targets[j]
-            child = count_at_most(prefixes, first, target)
-            target -= prefixes[first + child - 1] * (child > 0)
-            if child == FAN:
-                child, target = last_with_mass(sums, first), math.inf
+            child, target = step_down(sums, gap, first, targets[j])
             targets[j] = target
             out[j] = first + child
             prefetch(below, (first + child) * FAN)
@@ -94,11 +98,11 @@ def draw_all(
             targets[j] = uniform(key, counter + position + start + j, attempt)
         j = 0
         while strata and j < size:
-            # Row by row, so that the inner loop needs no remainder and is vectorised.
+            # Row by row, so that the inner loop needs no remainder. AVX2 turns only int32 into floats.
             stratum = (position + start + j) % strata
             run = min(size - j, strata - stratum)
             for k in range(run):
-                targets[j + k] = stratify(targets[j + k], stratum + k, strata)
+                targets[j + k] = stratify(targets[j + k], float(stratum) + np.int32(k), strata)
             j += run
         for j in range(size):
             targets[j] = scale(targets[j], total)

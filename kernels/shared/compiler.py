@@ -1,8 +1,8 @@
 """Numba's CPU compiler, less the work that it would repeat.
 
 By default Numba optimises every function and generates its machine code, and then does both again in each
-caller. Here a part stays unoptimised LLVM IR until an entry links it. All this only overrides steps of
-Numba's, so where a later Numba renames one, that step runs as usual and compiling takes longer.
+caller. Here a part stays unoptimised LLVM IR until an entry links it. This overrides private steps of
+Numba's. Where a later Numba renames one, that step runs as usual and compiling takes longer.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
+from llvmlite import ir
 from llvmlite.binding import Linkage, ModuleRef
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
@@ -38,15 +39,19 @@ class _EntryLibrary(JITCodeLibrary):
     def _optimize_functions(self, _module: ModuleRef) -> None:
         """The optimisation of the whole module covers this."""
 
-    def _optimize_final_module(self) -> None:
-        # Once the parts are private, LLVM can drop their unused arguments and status codes.
-        for function in _defined(self._final_module):
-            if function.linkage == Linkage.linkonce_odr:
-                function.linkage = Linkage.internal
-        super()._optimize_final_module()
-
 
 class _PartLibrary(_EntryLibrary):
+    def add_ir_module(self, module: ir.Module) -> None:
+        """Unroll only loops of a known length. For some processors LLVM would multiply the code of each."""
+        option = module.add_metadata(["llvm.loop.unroll.runtime.disable"])
+        options = module.add_metadata([option, option])
+        options.operands = options, option  # LLVM wants a loop's options to begin with themselves.
+        for function in module.functions:
+            for block in function.blocks:
+                if block.terminator.opname == "br":
+                    block.terminator.set_metadata("llvm.loop", options)
+        super().add_ir_module(module)
+
     def _optimize_final_module(self) -> None:
         self._shared_module = self._final_module.clone()  # What a caller links.
         for function in _defined(self._shared_module):

@@ -18,6 +18,8 @@ _ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 _LN2 = math.log(2)
 _TWO_OVER_LN2 = 2 / _LN2
 _ROUNDER = 1.5 * 2.0**52  # Adding this and taking it away rounds to a whole number.
+_ROUNDER_BITS = int(np.float64(_ROUNDER).view(np.int64))  # Near it, the bits count in steps of 1.
+_BIAS = 1024  # Makes every exponent positive.
 
 
 @shared
@@ -28,6 +30,11 @@ def bits_of(value: float) -> int:
 @shared
 def float_of(bits: int) -> float:
     return np.int64(bits).view(np.float64)
+
+
+@shared
+def _top_bits(bits: int, dropped: int) -> int:
+    return np.int64(np.uint64(bits) >> np.uint64(dropped))  # type: ignore[return-value]
 
 
 @shared
@@ -53,9 +60,10 @@ def power(x: float, y: float) -> float:
     """Return `x ** y` for finite x >= 0 and 0 <= y <= 1e12. Exact for y = 0 and y = 1."""
     denormal = x < _SMALLEST_NORMAL
     bits = bits_of(x * _LIFT if denormal else x)
-    exponent = (bits - _ROOT_HALF_BITS) >> 52
-    mantissa = float_of(bits - (exponent << 52))
-    exponent -= 54 if denormal else 0
+    # AVX2 has no signed shift, comparison or conversion of 64-bit integers, so these keep clear of them.
+    biased = _top_bits(bits - _ROOT_HALF_BITS + (_BIAS << 52), 52)
+    mantissa = float_of(bits - ((biased - _BIAS) << 52))
+    exponent = float_of(_ROUNDER_BITS + biased) - (_ROUNDER + (_BIAS + 54) if denormal else _ROUNDER + _BIAS)
 
     # y * exponent can be large; with y split in two, the large part of it is exact.
     y_high = float_of((bits_of(y) >> 27) << 27)
@@ -65,8 +73,10 @@ def power(x: float, y: float) -> float:
     result = _exp2_near_zero((large - whole) + small)
 
     # Two factors, since 2 ** whole alone may not be a float when the result is.
-    shift = min(max(int(whole), -2040), 2040)
-    half = shift >> 1
-    result = result * float_of((half + 1023) << 52) * float_of((shift - half + 1023) << 52)
+    whole = whole if whole > -2040.0 else -2040.0
+    whole = whole if whole < 2040.0 else 2040.0
+    both = bits_of(whole + (_ROUNDER + 2 * 1023)) - _ROUNDER_BITS  # The sum of their biased exponents.
+    half = _top_bits(both, 1)
+    result = result * float_of(half << 52) * float_of((both - half) << 52)
     result = x if (x == 0.0) | (y == 1.0) else result
     return 1.0 if y == 0.0 else result

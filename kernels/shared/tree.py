@@ -118,7 +118,7 @@ def scale(fraction: float, total: float) -> float:
 
 
 @shared
-def stratify(fraction: float, stratum: int, strata: int) -> float:
+def stratify(fraction: float, stratum: float, strata: int) -> float:
     """Move a fraction into one of `strata` equal slices of [0, 1)."""
     return (stratum + fraction) / strata
 

@@ -68,7 +68,7 @@ def test_compiled_writes_and_searches_equal_pythons_to_the_bit(capacity):
     rng, tree, expected = np.random.default_rng(0), SumTree(capacity), SumTree(capacity)
     for index, value in zip(rng.integers(0, capacity, 200), [*WEIGHTS[:199], 1.0], strict=True):
         put(tree, index, value)
-        expected[index] = value
+        expected[[index, index]] = value  # Two, so that this takes the way of a batch.
         assert get(tree, index) == (value, expected.total, capacity)
     assert_same(tree._state.nodes.values, expected._state.nodes.values)
     assert tree.count_nonzero == expected.count_nonzero
