@@ -45,7 +45,7 @@ def _padded(ragged: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     rows = [("exclude", ragged)]
     for length in shape[:-1]:
         for label, row in rows:
-            if not (_is_listed(row) or getattr(row, "ndim", 0)) or len(row) != length:
+            if not (_is_listed(row) or getattr(row, "ndim", 0) > 0) or len(row) != length:
                 raise _wrong_shape(f"{label} is not a list of {length} rows", shape)
         rows = [(f"{label}[{j}]", member) for label, row in rows for j, member in enumerate(row)]
     lists = []

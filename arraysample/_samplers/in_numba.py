@@ -229,9 +229,10 @@ def _getitem(tree: types.Type, index: types.Type) -> Implementation:
     _check_index(index)
 
     def getitem(tree: Any, index: int) -> float:
-        if bad_index(np.int64(index), tree._length):
+        leaf: Any = np.int64(index)
+        if bad_index(leaf, tree._length):
             _refuse_index(index, tree._length)
-        return tree._nodes[np.int64(index)]
+        return tree._nodes[leaf]
 
     return getitem
 
@@ -244,7 +245,8 @@ def _setitem(tree: types.Type, index: types.Type, value: types.Type) -> Implemen
     _check_number(value, "values")
 
     def setitem(tree: Any, index: int, value: float) -> None:
-        leaf, weight = np.int64(index), np.float64(value)
+        leaf: Any = np.int64(index)
+        weight = np.float64(value)
         if bad_index(leaf, tree._length):
             _refuse_index(index, tree._length)
         if bad_value(weight, 0.0, LARGEST / (2.0 * tree._length)):
