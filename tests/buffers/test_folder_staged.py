@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -100,3 +101,27 @@ def test_a_forked_actor_adds_without_the_gpu(cuda, tmp_path):
     buffer = filled("replay", device="cuda", folder=tmp_path / "buffer")
     Child(lambda: store(buffer, [77])).result()
     assert buffer[0]["number"].get() == 77
+
+
+@pytest.mark.emulator
+def test_a_batch_for_torch_is_copied_on_its_current_stream(monkeypatch):
+    """The emulator refuses a read from a stream that is not ordered after the copy."""
+    from tests.support.emulator import emulated_gpu
+    from tests.support.emulator.streams import Stream
+    from tests.support.emulator.torch_double import Torch
+
+    with emulated_gpu() as gpu:
+        torch = Torch()
+        monkeypatch.setitem(sys.modules, "torch", torch)
+        monkeypatch.setattr("arraysample._buffers.buffer.register_results", lambda _: None)
+        buffer, twin = (
+            filled("replay", device="cuda", storage_device="cpu", framework="torch"),
+            filled("replay"),
+        )
+        gpu.lagging = True
+        for _ in range(2):
+            with torch.cuda.stream(Stream(gpu)):
+                waits, batch, expected = gpu.downloads, buffer.sample(4), twin.sample(4)
+                assert gpu.downloads == waits
+                assert torch.to_list(batch.data["high"]) == expected.data["high"].tolist()
+                assert torch.to_list(batch.weights) == expected.weights.tolist()
