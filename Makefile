@@ -30,7 +30,7 @@ bench: .venvs/bench/ready
 	.venvs/bench/bin/python -m benchmarks $(ARGS)
 
 bench-ray: .venvs/dev/ready
-	.venvs/dev/bin/python -m benchmarks.sharded
+	.venvs/dev/bin/python -m benchmarks sharded $(ARGS)
 
 ptx: .venvs/ptx/ready
 	.venvs/ptx/bin/python -m tools.build_ptx

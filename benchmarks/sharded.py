@@ -55,7 +55,3 @@ def main() -> None:
             f"| {work} | {duration(seconds)} | {ratio:.2f} | {goal if work == sample else ''} |", flush=True
         )
     print(f"\nThe caller's CPU time: {duration(busy)} a step, {duration(busy / (3 * SHARDS))} a remote call.")
-
-
-if __name__ == "__main__":
-    main()

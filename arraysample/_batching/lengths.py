@@ -9,6 +9,7 @@ import numpy as np
 from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.host import to_numpy
 from .._checks.arguments import MAX_ITEMS
+from .._checks.inputs import check_rising
 from .arrow import is_arrow_type, rows_of_column
 from .stacking import Origin, as_array, is_leaf
 
@@ -40,13 +41,7 @@ def lengths_between(offsets: ArrayLike) -> np.ndarray:
             f"offsets[0] is {bounds[0]}; offsets must hold {form}. For a slice of longer offsets, pass "
             "offsets - offsets[0], and use rows[offsets[0]:offsets[-1]]."
         )
-    falls = bounds[1:] < bounds[:-1]
-    if falls.any():
-        index = int(falls.argmax()) + 1
-        raise ValueError(
-            f"offsets[{index}] is {bounds[index]}, less than the one before it; offsets must not fall. "
-            "For lengths, call Sequences(lengths)."
-        )
+    check_rising(bounds, "offsets", " For lengths, call Sequences(lengths).")
     return checked_lengths(np.diff(bounds), "offsets")
 
 

@@ -231,6 +231,13 @@ def check_values(values: np.ndarray, bounds: Bounds) -> None:
         raise value_error(values, bounds)
 
 
+def check_rising(offsets: np.ndarray, name: str, remedy: str = "") -> None:
+    falls = np.append(False, offsets[1:] < offsets[:-1])
+    if falls.any():
+        label, value = first_of(falls, offsets, name)
+        raise ValueError(f"{label} is {value}, less than the one before it; offsets must not fall.{remedy}")
+
+
 def no_mass_error() -> ValueError:
     return ValueError(
         "There is nothing to draw: every weight is 0, or no item has been added. Add one first."

@@ -36,9 +36,13 @@ class Nodes:
         op: int = SUM,
         least: bool = False,
         words: dict[int, int] | None = None,
+        prefixes: bool = True,
     ) -> None:
-        """Build a tree that begins with `leaves`. `words` sets entries of `meta`."""
-        meta, length = plan_tree(capacity, op, backend.keeps_prefixes and op == SUM, least)
+        """Build a tree that begins with `leaves`. `words` sets entries of `meta`.
+
+        A tree that serves only draws within ranges needs no `prefixes`, the running sums.
+        """
+        meta, length = plan_tree(capacity, op, prefixes and backend.keeps_prefixes and op == SUM, least)
         for word, value in (words or {}).items():
             meta[word] = value
         self.capacity, self.kernels = capacity, small_call_kernels(backend)

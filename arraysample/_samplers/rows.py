@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, Framework
 from .._checks.arguments import Size, shape_of
-from .._checks.inputs import check_item_limit, first_of, host_integers, index_error
+from .._checks.inputs import check_item_limit, check_rising, host_integers, index_error
 from .._devices.backend import Backend, Device, broadcast, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
@@ -63,10 +63,7 @@ class RowSampler(Seeded):
                 f"offsets run from {bounds[0]} to {bounds[-1]}; they must run from 0 to len(weights), "
                 f"{len(vector)}."
             )
-        falls = np.append(False, bounds[1:] < bounds[:-1])
-        if falls.any():
-            label, value = first_of(falls, bounds, "offsets")
-            raise ValueError(f"{label} is {value}, less than the one before it; offsets must not fall.")
+        check_rising(bounds, "offsets")
         return AliasState(backend, vector, bounds, stream)
 
     def _snapshot(self) -> State:

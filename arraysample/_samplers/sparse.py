@@ -12,14 +12,14 @@ from .._checks.arguments import MAX_ITEMS
 from .._checks.inputs import (
     Bounds,
     check_item_limit,
+    check_rising,
     describe_value,
-    first_of,
     host_floats,
     host_integers,
 )
 from .._devices.backend import Backend, Raw
-from ..kernels.shared.layout import SUM, plan_tree
 from .alias import FINITE_WEIGHTS, summable
+from .nodes import Nodes
 
 Sparse = Any  # A SciPy sparse matrix or array, `(offsets, columns)` or `(offsets, columns, values)`.
 
@@ -59,10 +59,7 @@ def _expanded(offsets: ArrayLike, entries: int, name: str) -> tuple[np.ndarray, 
             f"{name}'s offsets {found}; they must run from 0 to the number of entries, {entries}. "
             "For a list of pairs, pass scipy.sparse.coo_array((values, (rows, columns)), shape)."
         )
-    falls = np.append(False, bounds[1:] < bounds[:-1])
-    if falls.any():
-        label, value = first_of(falls, bounds, f"{name}'s offsets")
-        raise ValueError(f"{label} is {value}, less than the one before it; offsets must not fall.")
+    check_rising(bounds, f"{name}'s offsets")
     return rows_of(bounds), len(bounds) - 1
 
 
@@ -147,8 +144,5 @@ def read_sparse(matrix: Sparse, name: str, width: int | None = None) -> Csr:
 
 def plain_tree(backend: Backend, leaves: Raw) -> tuple[Raw, Raw]:
     """Return `nodes` and `meta` of a sum tree for draws within ranges, which need no running sums."""
-    meta, length = plan_tree(max(leaves.size, 1), SUM, False, False)
-    with backend.lock:
-        tree = backend.allocate(length, np.float64, zeroed=False), backend.put(meta)
-        backend.kernels.fill(*tree, leaves, FINITE_WEIGHTS.low, FINITE_WEIGHTS.high)
-    return tree
+    tree = Nodes(backend, max(leaves.size, 1), FINITE_WEIGHTS, leaves, prefixes=False)
+    return tree.values, tree.meta

@@ -176,7 +176,7 @@ def sample_excluding_all(
     """Draw `rows` rows of `width` items, each without its `listed` entries of `excluded` (-1 pads)."""
     nodes, meta, sums, links = tree
     for j in range(rows * listed):
-        if bad_index(excluded[j] + 1, meta[CAPACITY] + 1):
+        if excluded[j] != -1 and bad_index(excluded[j], meta[CAPACITY]):
             return BAD_INDEX
     key, counter = stream[KEY], stream[COUNTER]
     for row in range(rows):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import arraysample
-from arraysample import Draw, ReplayBuffer, SumTree, TrajectoryBuffer
+from arraysample import Draw, GraphSampler, NegativeSampler, ReplayBuffer, SumTree, TrajectoryBuffer
 from arraysample._devices.pieces import PIECE_BYTES
 from arraysample._nesting.containers import map_leaves
 from arraysample.kernels.cuda.launcher import ONE_BLOCK
@@ -27,6 +27,9 @@ MANY = ONE_BLOCK + 1  # On a GPU, a call with so many entries takes a launch for
 
 class Interrupt(BaseException):
     pass
+
+
+EDGES = [0, 2, 3, 5, 5], [1, 2, 0, 0, 3], [1.0, 2, 3, 4, 5]
 
 
 def run(call, obj, stop=None):
@@ -295,3 +298,17 @@ def test_the_gpus_lock_is_given_back():
             other.start()
             other.join(30)
             assert not other.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (lambda seed: NegativeSampler([1, 2, 3, 4], EDGES, seed=seed), lambda s: s.sample([0, 2], 2)),
+        (lambda seed: GraphSampler(EDGES, seed=seed), lambda s: s.neighbours([0, 2], 2, replace=False)),
+        (lambda seed: GraphSampler(EDGES, seed=seed), lambda s: s.walk([0, 2], 3, p=0.5, q=2)),
+    ],
+)
+def test_sparse_samplers(make, draw):
+    state = make(1).state_dict()
+    for call in (draw, lambda sampler: sampler.load_state_dict(state)):
+        assert torn_lines(lambda: make(0), call, lambda s: frozen([s.state_dict(), draw(s)])) == []

@@ -213,3 +213,9 @@ def test_choice_by_row(device):
 def test_choice_with_too_few_weights(device, weights, size, replace, message):
     with pytest.raises(ValueError, match=message):
         choice(weights, size, replace, device=device)
+
+
+def test_the_largest_integer_is_no_exclusion(device):
+    sampler = AliasSampler([1, 1], device=device)
+    with refused(sampler, IndexError, "9223372036854775807"):
+        sampler.sample(2, exclude=sampler._backend.put(np.array([2**63 - 1])))

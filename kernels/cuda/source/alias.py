@@ -106,7 +106,7 @@ def sample_excluding(
     for row in range(thread(), row_count if thread() < workers else 0, workers):
         good = True
         for k in range(row * listed, (row + 1) * listed):
-            if bad_index(excluded[k] + 1, meta[CAPACITY] + 1):
+            if excluded[k] != -1 and bad_index(excluded[k], meta[CAPACITY]):
                 reject((status, report, ticket), BAD_INDEX, k, excluded[k], meta[CAPACITY])
                 good = False
         if good:
