@@ -1,0 +1,255 @@
+"""`ReplayBuffer` as a pytree. The kernels keep its slot policy, and XLA its fields and cursor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._arrays.frameworks import ArrayLike
+from ..._buffers import replay
+from ..._buffers.layout import Layout
+from ..._checks.arguments import Integer, Size, flag, shape_of
+from ..._checks.inputs import host_integers
+from ..._devices.backend import open_backend
+from ..._samplers.policies import MOST_EXPONENT, Policy, no_priorities, open_policy
+from ..._samplers.results import Batch, Draw, register_with_jax
+from ...kernels.shared.layout import ALPHA, EPS, HIGH, NONZERO, SERIAL, TOP, USED
+from ._calls import Call, change, compute
+from ._inputs import as_pairs, beta_of, from_pairs, in_jax, indices_of, key_of, values_for
+from ._items import Items, cast
+from ._pytree import Device, Place, Pytree, find_place, within_plan, zeros
+
+register_with_jax()
+
+
+class Plan(NamedTuple):
+    capacity: int
+    meta: bytes  # The policy's, with 0 in the words that change.
+    prioritized: bool
+    normalize: str
+    items: Items
+
+    def real(self, word: int) -> float:
+        return np.frombuffer(self.meta, np.float64).item(word)
+
+
+class Arrays(NamedTuple):
+    """A buffer's leaves."""
+
+    nodes: jax.Array
+    meta: jax.Array
+    stamps: jax.Array
+    cursor: jax.Array
+    size: jax.Array
+    fields: Sequence[jax.Array]
+
+
+class ReplayBuffer(Pytree):
+    """A ring of items, filled from slot 0 and drawn by priority or uniformly, as an immutable pytree.
+
+    A slot is drawn in proportion to its mass, `(priority + eps) ** alpha`.
+
+    Args:
+        capacity: The number of items that it holds before it writes over the oldest.
+        example_item: An array, a number, or dicts, tuples and dataclasses of them. It fixes the keys, shapes
+            and dtypes of all items, and is not stored. A `jax.ShapeDtypeStruct` can stand for an array.
+        alpha: How much priorities count: 0 not at all, 1 in proportion.
+        eps: Added to every priority, so that a priority of 0 can still be drawn.
+        normalize: What the importance weights are divided by: the largest in the batch ("batch"), or the
+            largest among all drawable slots ("buffer").
+        prioritized: False gives plain replay: independent uniform draws, weights of 1, and no priorities.
+        device: "cpu", "cuda", "cuda:N" or a `jax.Device`; by default JAX's own.
+
+    >>> import jax
+    >>> buffer = ReplayBuffer(1000, {"obs": [0.0, 0.0], "reward": 0.0})
+    >>> buffer = buffer.add({"obs": [0.5, 1.5], "reward": 1})
+    >>> batch = buffer.sample(jax.random.key(0), 2)
+    >>> batch.data["reward"].tolist()
+    [1.0, 1.0]
+    >>> buffer = buffer.update(batch, [0.3, 0.3])
+    """
+
+    __slots__ = ()
+    _ORDINARY = replay.ReplayBuffer
+
+    def __init__(
+        self,
+        capacity: Integer,
+        example_item: Any,
+        alpha: float = 0.6,
+        eps: float = 1e-6,
+        normalize: str = "batch",
+        prioritized: bool = True,
+        *,
+        device: Device = None,
+    ) -> None:
+        place, items = find_place(device), Items.like(example_item)
+        settings = {"capacity": capacity, "alpha": alpha, "eps": eps, "normalize": normalize}
+        settings["prioritized"] = flag(prioritized, "prioritized")
+        policy = open_policy(open_backend("cpu", None), settings, gaps=False)
+        # These are made by JAX, so that a buffer that is built under `jit` is no constant of the program.
+        nodes = zeros(place, (2 * max(policy.nodes.size, 1),), np.uint32)
+        stamps = zeros(place, (policy.capacity,), np.int32)
+        fields = [zeros(place, (policy.capacity, *field.shape), field.dtype) for field in items.fields]
+        self._fill(place, policy, items, Arrays(nodes, as_pairs(policy.meta), stamps, 0, 0, fields))
+
+    def _fill(self, place: Place, policy: Policy, items: Items, arrays: Arrays) -> None:
+        meta = policy.meta.copy()
+        meta[[TOP, SERIAL, USED, NONZERO]] = 0
+        leaves = arrays._replace(cursor=np.int32(arrays.cursor), size=np.int32(arrays.size))._asdict()
+        leaves.update({f"field_{number}": field for number, field in enumerate(leaves.pop("fields"))})
+        self._hold(
+            place,
+            Plan(policy.capacity, meta.tobytes(), policy.prioritized, policy.normalize, items),
+            **leaves,
+        )
+
+    def _adopt(self, ordinary: replay.ReplayBuffer, place: Place) -> None:
+        policy, ring, layout = ordinary._state.policy, ordinary._state.ring, ordinary._layout()
+        if layout is None:
+            raise ValueError(
+                "This state is of a buffer that never had an item, so it has no fields. Build a ReplayBuffer "
+                "with an example_item instead."
+            )
+        items = Items(layout.structure, [(field.shape, field.dtype) for field in layout.fields])
+        size, fields = len(ordinary), []
+        for field, stored in zip(items.fields, layout.structure.leaves(ordinary[:], "item"), strict=True):
+            fields.append(np.zeros((policy.capacity, *field.shape), field.dtype))
+            fields[-1][:size] = cast(field, stored)
+        nodes = as_pairs(policy.nodes if policy.has_tree else np.zeros(1))
+        cursor = ring.written.item() % policy.capacity
+        self._fill(
+            place, policy, items, Arrays(nodes, as_pairs(policy.meta), policy.stamps, cursor, size, fields)
+        )
+
+    def _ordinary(self) -> replay.ReplayBuffer:
+        plan, arrays = self._static.plan, self._parts()
+        capacity, size = plan.capacity, int(arrays.size)
+        settings = plan.real(ALPHA), plan.real(EPS), plan.normalize
+        ordinary = replay.ReplayBuffer(capacity, None, *settings, prioritized=plan.prioritized, seed=0)
+        policy, ring, structure = ordinary._state.policy, ordinary._state.ring, plan.items.structure
+        kinds = [(field.shape, field.dtype) for field in plan.items.fields]
+        ring.fix(Layout(ordinary._backend, capacity, structure, kinds, "item"))
+        ordinary.extend(structure.build(np.asarray(field)[:size] for field in arrays.fields))
+        ring.written[0] = size if size < capacity else capacity + int(arrays.cursor)
+        policy.nodes[:] = from_pairs(arrays.nodes, np.float64)[: policy.nodes.size]
+        policy.meta[:], policy.stamps[:] = from_pairs(arrays.meta, np.int64), arrays.stamps
+        return ordinary
+
+    def _parts(self) -> Arrays:
+        nodes, meta, stamps, cursor, size, *fields = self._arrays()
+        return Arrays(nodes, within_plan(meta, self._static.plan.meta), stamps, cursor, size, fields)
+
+    def _write_call(self, name: str, shape: tuple[int, ...], option: bool) -> Call:
+        plan = self._static.plan
+        return Call(
+            self._static.platform, name, shape, int(option), plan.capacity, plan.real(HIGH), "priorities"
+        )
+
+    @property
+    def size(self) -> jax.Array:
+        """The number of items held, as an int32. Under `vmap` it is batched only if the given state's is."""
+        return self._leaves[Arrays._fields.index("size")]
+
+    def _store(
+        self, rows: Sequence[jax.Array], priorities: ArrayLike, shape: tuple[int, ...]
+    ) -> ReplayBuffer:
+        plan, arrays, count = self._static.plan, self._parts(), len(rows[0])
+        if priorities is not None and not plan.prioritized:
+            raise no_priorities("A priority")
+        given = [] if priorities is None else [values_for(priorities, shape, "priorities")]
+        if not count:
+            return self
+        # The sum of two slots fits in uint32.
+        capacity, start = np.uint32(plan.capacity), arrays.cursor.astype(np.uint32)
+        slots = ((start + jnp.arange(count, dtype=np.uint32) % capacity) % capacity).astype(np.int32)
+        call = self._write_call("add_slots", shape, bool(given))
+        policy = change(call, arrays[:3], slots, *given)
+        if count == 1:
+            fields = [
+                jax.lax.dynamic_update_slice_in_dim(field, new, start, 0)
+                for field, new in zip(arrays.fields, rows, strict=True)
+            ]
+        else:
+            kept = slice(-plan.capacity, None)
+            fields = [
+                field.at[slots[kept]].set(new[kept], unique_indices=True)
+                for field, new in zip(arrays.fields, rows, strict=True)
+            ]
+        cursor = ((start + np.uint32(count % plan.capacity)) % capacity).astype(np.int32)
+        added = min(count, plan.capacity)
+        size = jnp.minimum(arrays.size, plan.capacity - added) + added
+        return self._with(*policy, cursor, size, *fields)
+
+    def add(self, item: Any, priority: ArrayLike = None) -> ReplayBuffer:
+        """Return the buffer with one more item, over the oldest if the ring is full.
+
+        Args:
+            item: A structure like `example_item`.
+            priority: One non-negative number; by default the largest so far, and at least 1.
+        """
+        return self._store(self._static.plan.items.take(item, False), priority, ())
+
+    def extend(self, items: Any, priorities: ArrayLike = None) -> ReplayBuffer:
+        """Return the buffer with a batch of items added in order.
+
+        Args:
+            items: A structure like `example_item`, whose every field has a leading batch axis.
+            priorities: One for each item, or one for all; by default the largest so far, and at least 1.
+        """
+        rows = self._static.plan.items.take(items, True)
+        return self._store(rows, priorities, (len(rows[0]),))
+
+    def sample(
+        self, key: jax.Array, size: Size, beta: ArrayLike = 0.4, stratified: bool | None = None
+    ) -> Batch[jax.Array]:
+        """Draw items with their importance weights. With nothing to draw, the weights and stamps are 0.
+
+        Args:
+            key: One JAX key. The same key gives the same draws.
+            size: How many to draw, or a shape. It cannot be traced.
+            beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully. It may be
+                traced.
+            stratified: Draw once from each of `size[-1]` equal slices of the total. The batch is then in slot
+                order. By default True if the buffer is prioritized, and otherwise False.
+        """
+        plan, arrays = self._static.plan, self._parts()
+        words, (shape, _, width) = key_of(key), shape_of(size)
+        if stratified and not plan.prioritized:
+            raise no_priorities("stratified=True")
+        strata = width if stratified or (stratified is None and plan.prioritized) else 0
+        call = Call(self._static.platform, "draw_slots", shape, strata, bound=MOST_EXPONENT)
+        draw = compute(call, [np.int64, np.float32, np.int32], *arrays[:3], words, beta_of(beta))
+        data = (jnp.take(jax.lax.stop_gradient(field), draw[0], 0, mode="clip") for field in arrays.fields)
+        return Batch(draw[0], draw[1], draw[2], plan.items.structure.build(data))
+
+    def update(self, batch: Draw | ArrayLike, priorities: ArrayLike) -> ReplayBuffer:
+        """Return the buffer with new priorities for drawn slots, skipping those that were rewritten since.
+
+        No update makes an empty slot drawable. Among duplicates the last wins.
+
+        Args:
+            batch: What `sample` returned. Plain indices of any shape serve too, but have no check for
+                rewritten slots.
+            priorities: Non-negative numbers, such as `abs(td_error)`: one for each index, or one for all.
+        """
+        arrays, drawn = self._parts(), []
+        if not self._static.plan.prioritized:
+            raise no_priorities("update")
+        shape, indices = indices_of(batch.indices if isinstance(batch, Draw) else batch)
+        values = values_for(priorities, shape, "priorities")
+        if isinstance(batch, Draw):
+            stamps = in_jax(batch.stamps)
+            stamps = host_integers(batch.stamps, "stamps") if stamps is None else stamps
+            if stamps.shape != shape:
+                raise ValueError(f"batch.stamps has shape {stamps.shape} but batch.indices has {shape}.")
+            drawn = [stamps.astype(np.int32).ravel()]
+            # A loss on a batch from an empty buffer may well be NaN, and `vmap` computes it under any `cond`.
+            numbers = values.reshape(stamps.size, 2 if values.dtype == np.uint32 else 1)
+            values = jnp.where(drawn[0][:, None] == 0, 0, numbers).ravel()
+        call = self._write_call("update_slots", shape, bool(drawn))
+        return self._with(*change(call, arrays[:2], arrays.stamps, indices, values, *drawn))

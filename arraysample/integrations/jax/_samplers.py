@@ -1,0 +1,191 @@
+"""`SumTree` and `AliasSampler` as pytrees."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._arrays.frameworks import ArrayLike
+from ..._checks.arguments import Integer, Size, item_count, shape_of
+from ..._checks.inputs import weight_bounds
+from ..._samplers import alias, trees
+from ...kernels.shared.layout import DEPTH, NONZERO, OFFSETS, SUM, plan_tree
+from ._calls import Call, change, compute
+from ._inputs import Operand, as_pairs, floats_of, from_pairs, in_jax, indices_of, key_of, values_for
+from ._pytree import Device, Place, Pytree, find_place, within_plan, zeros
+
+
+class Plan(NamedTuple):
+    capacity: int
+    meta: bytes = b""  # That of an empty tree.
+
+
+def _is_traced(weights: ArrayLike) -> bool:
+    return isinstance(in_jax(weights), jax.core.Tracer)
+
+
+class SumTree(Pytree):
+    """Weights that change, all 0 at first, as an immutable pytree. Its sums are float64 with or without x64.
+
+    Args:
+        capacity: The number of weights, which is also `len(tree)`.
+        device: "cpu", "cuda", "cuda:N" or a `jax.Device`; by default JAX's own.
+
+    >>> import jax
+    >>> tree = SumTree(4).set([1, 3], [0.0, 2.5])
+    >>> jax.jit(lambda tree, key: tree.sample(key, 3))(tree, jax.random.key(0)).tolist()
+    [3, 3, 3]
+    """
+
+    __slots__ = ()
+    __iter__ = None  # Python would index on and on, since a bad index raises no IndexError here.
+    _ORDINARY = trees.SumTree
+
+    def __init__(self, capacity: Integer, *, device: Device = None) -> None:
+        capacity, place = item_count(capacity), find_place(device)
+        meta, length = plan_tree(capacity, SUM, True, False)
+        nodes = zeros(place, (2 * length,), np.uint32)
+        self._hold(place, Plan(capacity, meta.tobytes()), nodes=nodes, meta=as_pairs(meta))
+
+    @classmethod
+    def from_weights(cls, weights: ArrayLike, *, device: Device = None) -> SumTree:
+        """Return a tree that holds a copy of some weights.
+
+        Args:
+            weights: A 1-D array of finite, non-negative numbers. It may be traced.
+            device: "cpu", "cuda", "cuda:N" or a `jax.Device`; by default JAX's own.
+        """
+        if not _is_traced(weights):
+            place, tree = find_place(device), object.__new__(cls)
+            tree._adopt(trees.SumTree.from_weights(weights, seed=0), place)
+            return tree
+        shape, flat = floats_of(weights, "weights")
+        if len(shape) != 1 or shape == (0,):
+            raise ValueError(f"weights has shape {shape}; pass a 1-D array of at least one weight.")
+        return cls(shape[0], device=device)._written(indices_of(jnp.arange(shape[0])), flat, "weights")
+
+    def _adopt(self, ordinary: trees.SumTree, place: Place) -> None:
+        nodes = ordinary._state.nodes
+        empty = nodes.meta.copy()
+        empty[NONZERO] = 0
+        plan = Plan(nodes.capacity, empty.tobytes())
+        self._hold(place, plan, nodes=as_pairs(nodes.values), meta=as_pairs(nodes.meta))
+
+    def _ordinary(self) -> trees.SumTree:
+        return trees.SumTree.from_weights(from_pairs(self._arrays()[0], np.float64)[: len(self)], seed=0)
+
+    def _tree(self) -> tuple[jax.Array, jax.Array]:
+        nodes, meta = self._arrays()
+        return nodes, within_plan(meta, self._static.plan.meta)
+
+    def _indices(self, indices: ArrayLike | slice) -> Operand:
+        return indices_of(np.arange(*indices.indices(len(self))) if type(indices) is slice else indices)
+
+    def _written(self, indices: Operand, values: jax.Array | np.ndarray, name: str) -> SumTree:
+        high = weight_bounds(name, len(self)).high
+        call = Call(self._static.platform, "write", indices.shape, 0, len(self), high, name)
+        return self._with(*change(call, self._tree(), indices.flat, values))
+
+    def _read(self, indices: Operand, limit: int) -> jax.Array:
+        call = Call(self._static.platform, "read", indices.shape, limit=limit)
+        return compute(call, [np.float64], self._arrays()[0], indices.flat)[0]
+
+    def __len__(self) -> int:
+        return self._static.plan.capacity
+
+    def set(self, indices: ArrayLike | slice, values: ArrayLike) -> SumTree:
+        """Return a tree with some weights replaced. Among duplicates the last wins.
+
+        Args:
+            indices: Integers of any shape, or a slice.
+            values: Finite, non-negative numbers: one for each index, or one for all.
+        """
+        chosen = self._indices(indices)
+        return self._written(chosen, values_for(values, chosen.shape, "values"), "values")
+
+    def __getitem__(self, indices: ArrayLike | slice) -> jax.Array:
+        """Return some weights, rounded to float32 without x64.
+
+        Args:
+            indices: Integers of any shape, or a slice. The result has that shape.
+        """
+        return self._read(self._indices(indices), len(self))
+
+    @property
+    def total(self) -> jax.Array:
+        """The sum of the weights, rounded to float32 without x64."""
+        meta = np.frombuffer(self._static.plan.meta, np.int64)
+        root = int(meta[OFFSETS + meta[DEPTH]])
+        return self._read(indices_of(root), root + 1)
+
+    def search(self, prefix_sums: ArrayLike) -> jax.Array:
+        """Return the item that each prefix sum falls in. It never has weight 0.
+
+        Args:
+            prefix_sums: Numbers from 0 to `total`, of any shape. The result has that shape.
+        """
+        shape, flat = floats_of(prefix_sums, "prefix_sums")
+        rounded = flat.dtype == np.float32 or not jax.config.jax_enable_x64
+        call = Call(self._static.platform, "search", shape, int(rounded), values_name="prefix_sums")
+        return compute(call, [np.int64], *self._tree(), flat)[0]
+
+    def sample(self, key: jax.Array, size: Size, stratified: bool = False) -> jax.Array:
+        """Draw items with replacement, in proportion to their weights. Some weight must be above 0.
+
+        Args:
+            key: One JAX key. The same key gives the same draws.
+            size: How many to draw, or a shape. It cannot be traced.
+            stratified: Draw once from each of `size[-1]` equal slices of the total, in order.
+        """
+        words, (shape, _, width) = key_of(key), shape_of(size)
+        call = Call(self._static.platform, "sample", shape, width if stratified else 0)
+        return compute(call, [np.int64], *self._tree(), words)[0]
+
+
+class AliasSampler(Pytree):
+    """Draws from fixed weights in O(1) each, as an immutable pytree. It is built outside `jit`.
+
+    Args:
+        weights: A 1-D array of finite, non-negative numbers, of which some are above 0.
+        device: "cpu", "cuda", "cuda:N" or a `jax.Device`; by default JAX's own.
+
+    >>> import jax
+    >>> AliasSampler([0, 5, 0]).sample(jax.random.key(0), 3).tolist()
+    [1, 1, 1]
+    """
+
+    __slots__ = ()
+    _ORDINARY = alias.AliasSampler
+
+    def __init__(self, weights: ArrayLike, *, device: Device = None) -> None:
+        if _is_traced(weights):
+            raise TypeError(
+                "weights is traced, but an alias table is built on the host. Build the AliasSampler outside "
+                "the transformed function, or use SumTree.from_weights."
+            )
+        self._adopt(alias.AliasSampler(weights, seed=0), find_place(device))
+
+    def _adopt(self, ordinary: alias.AliasSampler, place: Place) -> None:
+        state = ordinary._state
+        weights = state.weights[: state.size]
+        self._hold(place, Plan(state.size), table=as_pairs(state.table), weights=as_pairs(weights))
+
+    def _ordinary(self) -> alias.AliasSampler:
+        return alias.AliasSampler(from_pairs(self._arrays()[1], np.float64), seed=0)
+
+    def __len__(self) -> int:
+        return self._static.plan.capacity
+
+    def sample(self, key: jax.Array, size: Size) -> jax.Array:
+        """Draw items with replacement, in proportion to their weights.
+
+        Args:
+            key: One JAX key. The same key gives the same draws.
+            size: How many to draw, or a shape. It cannot be traced.
+        """
+        words, (shape, _, _) = key_of(key), shape_of(size)
+        call = Call(self._static.platform, "sample_alias", shape, limit=len(self))
+        return compute(call, [np.int64], self._arrays()[0], words)[0]

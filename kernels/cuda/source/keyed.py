@@ -1,0 +1,87 @@
+"""Draws for XLA, whose key and beta are on the device. Reading them on the host would mean a wait."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...shared import shared
+from ...shared.alias import resolve, slot_and_coin
+from ...shared.layout import BAD_RANGE, DEPTH
+from ...shared.power import bits_of
+from ...shared.tree import bad_value, root
+from .common import Floats, Floats32, Ints, Ints32, Words, kernel, reject, thread, threads
+from .priority import draw_slots, draw_uniform
+from .tree import sample
+
+for _kernel in (draw_slots, draw_uniform, sample):
+    shared(_kernel)
+
+
+@kernel
+def keyed_sample(
+    nodes: Floats,
+    meta: Ints,
+    key: Ints,
+    strata: int,
+    count: int,
+    out: Ints,
+    status: Ints,
+    report: Ints,
+    ticket: int,
+) -> None:
+    sample(nodes, meta, key[0], 0, strata, count, out, status, report, ticket)
+
+
+@kernel
+def keyed_alias(table: Words, size: int, key: Ints, count: int, out: Ints) -> None:
+    for j in range(thread(), count, threads()):
+        slot, coin = slot_and_coin(size, key[0], j, 0)
+        out[j] = resolve(table[slot], slot, coin)
+
+
+@kernel
+def keyed_draw_slots(
+    nodes: Floats,
+    meta: Ints,
+    stamps: Ints32,
+    key: Ints,
+    strata: int,
+    beta: Floats,
+    most_beta: float,
+    count: int,
+    indices: Ints,
+    weights: Floats32,
+    drawn: Ints32,
+    unread: Ints,
+    status: Ints,
+    report: Ints,
+    ticket: int,
+) -> None:
+    """One block runs this. Having nothing to draw is no fault here, so that report goes to `unread`."""
+    if bad_value(beta[0], 0.0, most_beta):
+        reject((status, report, ticket), BAD_RANGE, 0, bits_of(beta[0]), 0)
+        for j in range(thread(), count, threads()):
+            indices[j], weights[j], drawn[j] = 0, 0.0, 0
+    elif meta[DEPTH]:
+        draw_slots(
+            nodes, meta, stamps, key[0], 0, strata, beta[0], count, indices, weights, drawn, status, unread,
+            ticket,
+        )  # fmt: skip
+    else:
+        draw_uniform(meta, stamps, key[0], 0, count, indices, weights, drawn, status, unread, ticket)
+
+
+@kernel
+def unround_total(nodes: Floats, meta: Ints, targets: Floats, count: int) -> None:
+    """Bring back to the total each prefix sum that is the total rounded up to float32."""
+    total = nodes[root(meta)]
+    for j in range(thread(), count, threads()):
+        if targets[j] == np.float32(total):
+            targets[j] = min(targets[j], total)
+
+
+@kernel
+def narrow(values: Floats, count: int, out: Floats32) -> None:
+    """CuPy's own cast would turn a result that is denormal in float32 into 0, unlike the CPU."""
+    for j in range(thread(), count, threads()):
+        out[j] = values[j]
