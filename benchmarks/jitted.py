@@ -107,9 +107,8 @@ def print_watching() -> None:
     for call in calls[2:]:
         share = 1000 * cost / times[call]
         goal = "under 2%" + ("" if share < 0.02 else " (missed)")
-        print(
-            f"| `AliasSampler{call.removeprefix('table')}` | {duration(times[call] / 1000)} | {share:.1%} | {goal} |"
-        )
+        name = call.replace("table", "AliasSampler")
+        print(f"| `{name}` | {duration(times[call] / 1000)} | {share:.1%} | {goal} |")
 
 
 def main() -> None:

@@ -12,15 +12,21 @@ from ..shared.layout import BAD_RANGE, DEPTH, NO_MASS, OK
 from ..shared.power import float_of
 from ..shared.tree import Pointer, bad_value, root
 from .alias import sample_alias_all
-from .intrinsics import scratch
-from .priority import draw_evenly, draw_weighted, enter_all, update_all
+from .gather import _BLOCK, _LINE, _copy_values
+from .intrinsics import pointer_at, prefetch, scratch, shifted
+from .journal import KEPT, RECORDS
+from .priority import draw_evenly, draw_weighted, update_all
+from .ring import AT, COLUMN_WORDS, NARROW, SIZE, START, STEP, STRIDE, append_all
 from .tree import read_all, sample_all, search_all, write_all
 from .xla_frame import (
     BOUND,
+    COLUMNS,
     ENTRIES,
     LIMIT,
     OPTION,
     Lane,
+    field_in,
+    field_out,
     give,
     operand,
     result,
@@ -29,6 +35,8 @@ from .xla_frame import (
     take_key,
     take_values,
 )
+
+_AT, _SIZE, _STRIDE, PLAN_WORDS = 0, 1, 5, 6  # In a column of `gather`'s plan.
 
 
 @shared
@@ -90,15 +98,27 @@ def sample_alias(lane: Lane, settings: Pointer) -> int:
 
 
 @shared
-def add_slots(lane: Lane, settings: Pointer) -> int:
-    """nodes, meta, stamps, indices, and with OPTION priorities -> nodes, meta, stamps."""
-    count, (indices, values), given = settings[ENTRIES], scratch_of(lane), settings[OPTION] != 0
-    take_indices(lane, 4, count, indices)
+def append_items(lane: Lane, settings: Pointer) -> int:
+    """nodes, meta, stamps, rows, cursor, plan, fields, with OPTION priorities -> nodes, meta, stamps, rows.
+
+    The plan is that of a `gather` of the same fields.
+    """
+    count, columns, given = settings[ENTRIES], settings[COLUMNS], settings[OPTION] != 0
+    indices, values = scratch_of(lane)
     if given:
-        take_values(lane, 5, count, values)
+        take_values(lane, 7 + columns, count, values)
     values[count] = float_of(settings[BOUND])
-    nodes, meta, stamps = result(lane, 0, np.float64), result(lane, 1, np.int64), result(lane, 2, np.int32)
-    return enter_all(nodes, meta, stamps, indices, count, values, given)
+    plan, own = operand(lane, 6, np.int64), shifted(indices, 2 * count + 1)
+    for number in range(columns):
+        source, column = shifted(plan, number * PLAN_WORDS), shifted(own, number * COLUMN_WORDS)
+        size = column[SIZE] = column[STEP] = source[_SIZE]
+        column[AT], column[STRIDE], column[NARROW] = source[_AT], source[_STRIDE], 0
+        column[START] = field_in(lane, 7 + number, count * size)
+    written, journal = scratch(1, np.int64), scratch(RECORDS, np.int64)
+    written[0], journal[KEPT] = operand(lane, 5, np.int32)[0], 0
+    policy = result(lane, 0, np.float64), result(lane, 1, np.int64), result(lane, 2, np.int32)
+    ring = result(lane, 3, np.uint8), written, journal
+    return append_all(policy, ring, (np.int64(0), own, columns), count, values, given)
 
 
 @shared
@@ -114,15 +134,34 @@ def update_slots(lane: Lane, settings: Pointer) -> int:
 
 
 @shared
-def draw_slots(lane: Lane, settings: Pointer) -> int:
-    """nodes, meta, stamps, key, beta -> indices, weights, stamps. OPTION is the number of strata.
+def _gather(lane: Lane, rows: Pointer, plan: Pointer, columns: int, slots: Pointer, count: int) -> None:
+    """Copy each field to a result of its own. A block of rows is prefetched whole, so that misses overlap."""
+    for start in range(0, count, _BLOCK):
+        chosen, size = shifted(slots, start), min(_BLOCK, count - start)
+        for number in range(columns):
+            column = shifted(plan, number * PLAN_WORDS)
+            for j in range(size):
+                at = column[_AT] + chosen[j] * column[_STRIDE]
+                prefetch(rows, at)
+                prefetch(rows, at + min(column[_SIZE] - 1, _LINE))
+        for number in range(columns):
+            column = shifted(plan, number * PLAN_WORDS)
+            out = pointer_at(field_out(lane, 3 + number, count * column[_SIZE]), np.uint8)
+            source, target = shifted(rows, column[_AT]), shifted(out, start * column[_SIZE])
+            _copy_values(target, source, column[_STRIDE], chosen, size, column[_SIZE])
 
-    BOUND is the largest beta, and a larger one is BAD_RANGE. With nothing to draw, the results are zeros.
+
+@shared
+def draw_items(lane: Lane, settings: Pointer) -> int:
+    """nodes, meta, stamps, rows, key, beta, plan -> indices, weights, stamps, fields.
+
+    OPTION is the number of strata. BOUND is the largest beta, and a larger one is BAD_RANGE. With nothing
+    to draw, the indices, weights and stamps are zeros.
     """
     count, (indices, values), stream = settings[ENTRIES], scratch_of(lane), scratch(2, np.int64)
     nodes, meta, stamps = operand(lane, 1, np.float64), operand(lane, 2, np.int64), operand(lane, 3, np.int32)
-    take_key(lane, 4, stream)
-    take_values(lane, 5, 1, values)
+    take_key(lane, 5, stream)
+    take_values(lane, 6, 1, values)
     if bad_value(values[0], 0.0, float_of(settings[BOUND])):
         return BAD_RANGE
     weights, drawn = result(lane, 1, np.float32), result(lane, 2, np.int32)
@@ -134,4 +173,5 @@ def draw_slots(lane: Lane, settings: Pointer) -> int:
     for j in range(count if fault == NO_MASS else 0):
         indices[j], weights[j], drawn[j] = 0, 0.0, 0
     give(lane, indices, count)
+    _gather(lane, operand(lane, 4, np.uint8), operand(lane, 7, np.int64), settings[COLUMNS], indices, count)
     return OK

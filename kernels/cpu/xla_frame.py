@@ -61,7 +61,8 @@ _DTYPE, _DATA, _RANK, _DIMS = (
 
 # The first operand, `settings`, has these int64. SHAPE is the entries' rank, and their shape follows.
 # OPTION means what each handler says. LIMIT bounds the indices, and BOUND is the bits of the largest value.
-ENTRIES, OPTION, LIMIT, BOUND, NAME, SHAPE = 0, 1, 2, 3, 4, 5
+# COLUMNS is the number of a buffer's fields that the call copies.
+ENTRIES, OPTION, LIMIT, BOUND, NAME, COLUMNS, SHAPE = 0, 1, 2, 3, 4, 5, 6
 
 # Python's part: `hook(frame, fault, settings, scratch)` answers a `Query`, or returns an error for XLA. It is
 # linked by name, since an address would keep Numba from caching the handlers.
@@ -87,18 +88,35 @@ def _dtype(buffer: int) -> int:
 
 
 @routine
-def _data(lane: Lane, buffer: int) -> int:
-    """Return the address of a lane's part of a buffer. That part has one axis."""
+def _part(lane: Lane, buffer: int, size: int) -> int:
+    """Return the address of a lane's part of a buffer. That part has one axis, and `size` bytes."""
     frame, rest = lane
     lanes, dims = _word(_buffer(frame, _RESULTS, 0), _DIMS), _word(buffer, _DIMS)
-    axes, address = _word(buffer, _RANK) - 1, _word(buffer, _DATA)
-    stride = _word(dims, axes) * (8 if _dtype(buffer) == S64 or _dtype(buffer) == F64 else 4)
-    for axis in range(axes - 1, -1, -1):
+    address = _word(buffer, _DATA)
+    for axis in range(_word(buffer, _RANK) - 2, -1, -1):
         if _word(dims, axis) > 1:
-            address += rest % _word(lanes, axis) * stride
-        stride *= _word(dims, axis)
+            address += rest % _word(lanes, axis) * size
+        size *= _word(dims, axis)
         rest //= _word(lanes, axis)
     return address
+
+
+@routine
+def _data(lane: Lane, buffer: int) -> int:
+    """`_part` for a buffer of 32-bit or 64-bit numbers."""
+    length = _word(_word(buffer, _DIMS), _word(buffer, _RANK) - 1)
+    return _part(lane, buffer, length * (8 if _dtype(buffer) == S64 or _dtype(buffer) == F64 else 4))
+
+
+@shared
+def field_in(lane: Lane, number: int, size: int) -> int:
+    """Return the address of an operand of any dtype, which has `size` bytes in each lane."""
+    return _part(lane, _buffer(lane[0], _OPERANDS, number), size)
+
+
+@shared
+def field_out(lane: Lane, number: int, size: int) -> int:
+    return _part(lane, _buffer(lane[0], _RESULTS, number), size)
 
 
 @shared
@@ -113,7 +131,7 @@ def result(lane: Lane, number: int, dtype: type) -> Pointer:
 
 @routine
 def scratch_of(lane: Lane) -> tuple[Pointer, Pointer]:
-    """Return the last result: room for ENTRIES int64, and then for ENTRIES + 1 float64.
+    """Return the last result: room for ENTRIES int64, then ENTRIES + 1 float64, and then a plan of COLUMNS.
 
     After a fault it holds the indices and values that were refused, and then the largest value allowed.
     """
@@ -121,7 +139,7 @@ def scratch_of(lane: Lane) -> tuple[Pointer, Pointer]:
     return indices, pointer_at(address_of(shifted(indices, operand(lane, 0, np.int64)[ENTRIES])), np.float64)
 
 
-@routine
+@shared
 def take_indices(lane: Lane, number: int, count: int, out: Pointer) -> None:
     buffer = _buffer(lane[0], _OPERANDS, number)
     narrow, address = _dtype(buffer) == S32, _data(lane, buffer)
@@ -129,7 +147,7 @@ def take_indices(lane: Lane, number: int, count: int, out: Pointer) -> None:
         out[j] = pointer_at(address, np.int32)[j] if narrow else pointer_at(address, np.int64)[j]
 
 
-@routine
+@shared
 def take_values(lane: Lane, number: int, count: int, out: Pointer) -> None:
     buffer = _buffer(lane[0], _OPERANDS, number)
     narrow, address = _dtype(buffer) == F32, _data(lane, buffer)

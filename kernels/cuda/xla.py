@@ -5,11 +5,13 @@ State comes as uint32, which is viewed here as what it holds. Nothing waits for 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import priority, tree
+from . import priority, ring, tree
+from .gather import gather
 from .launcher import Array, Launcher, one_block
 from .protocol import REPORT_WORDS
 
@@ -21,6 +23,8 @@ class Settings(NamedTuple):
     option: int
     limit: int
     bound: float
+    starts: tuple[int, ...]  # Where a gather puts each field, and then where it ends.
+    stager: Callable[[Any], ring.Plan]  # Takes the driver, and packs fields that come as bytes.
 
 
 def _indices(gpu: Launcher, given: Array) -> Array:
@@ -101,14 +105,17 @@ def sample_alias(gpu: Launcher, settings: Settings, operands: list[Array], resul
     _give(gpu, wide, out)
 
 
-def add_slots(gpu: Launcher, settings: Settings, operands: list[Array], results: list[Array]) -> None:
-    (nodes, meta), stamps = _tree(*results[:2]), results[2]
-    if (
-        nodes.size < stamps.size
-    ):  # A policy without a tree has a stand-in, which the kernels must not size by.
+def append_items(gpu: Launcher, settings: Settings, operands: list[Array], results: list[Array]) -> None:
+    (nodes, meta), (stamps, rows), count = _tree(*results[:2]), results[2:], settings.entries
+    if nodes.size < stamps.size:  # Without a tree `nodes` is a stand-in, and must not size the scratch.
         nodes = nodes[:0]
-    priorities = _to_write(operands[4]) if settings.option else None
-    priority.add_slots(gpu, nodes, meta, stamps, _indices(gpu, operands[3]), priorities)
+    fields = operands[6:]
+    priorities = _to_write(fields.pop()) if settings.option else None
+    source = [field.view(np.uint8).reshape(count, -1) for field in fields]
+    place = rows.view(np.uint8), _indices(gpu, operands[4]), None
+    ring.append_items(
+        gpu, nodes, meta, stamps, *place, source, settings.stager(gpu.driver), count, priorities
+    )
 
 
 def update_slots(gpu: Launcher, settings: Settings, operands: list[Array], results: list[Array]) -> None:
@@ -117,10 +124,14 @@ def update_slots(gpu: Launcher, settings: Settings, operands: list[Array], resul
     priority.update_slots(gpu, *_tree(*results), stamps, indices, drawn, priorities)
 
 
-def draw_slots(gpu: Launcher, settings: Settings, operands: list[Array], results: list[Array]) -> None:
-    (nodes, meta, stamps, key, beta), (out, weights, drawn) = operands, results
+def draw_items(gpu: Launcher, settings: Settings, operands: list[Array], results: list[Array]) -> None:
+    (nodes, meta, stamps, rows, key, beta, plan), (out, weights, drawn, *fields) = operands, results
     wide, unread = _room(gpu, out), gpu.driver.empty(REPORT_WORDS, np.int64)
     draws = (key.view(np.int64), settings.option, _values(gpu, beta), settings.bound, out.size)
     arguments = (*_tree(nodes, meta), stamps, *draws, wide, weights, drawn, unread)
     gpu.driver.launch("keyed_draw_slots", 1, one_block(out.size), (*arguments, *gpu.new_call("draw_slots")))
     _give(gpu, wide, out)
+    gathered = gpu.driver.empty(settings.starts[-1], np.uint8)
+    gather(gpu, rows, wide, plan.view(np.int64), gathered)
+    for field, start in zip(fields, settings.starts, strict=False):
+        gpu.driver.copy(field.view(np.uint8), gathered[start : start + field.nbytes])

@@ -1,8 +1,7 @@
-"""`ReplayBuffer` as a pytree. The kernels keep its slot policy, and XLA its fields and cursor."""
+"""`ReplayBuffer` as a pytree. The kernels keep its slot policy and its rows, and JAX its cursor."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +11,10 @@ import numpy as np
 from ..._arrays.frameworks import ArrayLike
 from ..._buffers import replay
 from ..._buffers.layout import Layout
-from ..._checks.arguments import Integer, Size, flag, shape_of
+from ..._checks.arguments import Integer, Size, flag, item_count, shape_of
 from ..._checks.inputs import host_integers
 from ..._devices.backend import open_backend
+from ..._devices.fields import column
 from ..._samplers.policies import MOST_EXPONENT, Policy, no_priorities, open_policy
 from ..._samplers.results import Batch, Draw, register_with_jax
 from ...kernels.shared.layout import ALPHA, EPS, HIGH, NONZERO, SERIAL, TOP, USED
@@ -43,9 +43,9 @@ class Arrays(NamedTuple):
     nodes: jax.Array
     meta: jax.Array
     stamps: jax.Array
+    rows: jax.Array
     cursor: jax.Array
     size: jax.Array
-    fields: Sequence[jax.Array]
 
 
 class ReplayBuffer(Pytree):
@@ -87,25 +87,24 @@ class ReplayBuffer(Pytree):
         *,
         device: Device = None,
     ) -> None:
-        place, items = find_place(device), Items.like(example_item)
+        place, items = find_place(device), Items.like(item_count(capacity), example_item)
         settings = {"capacity": capacity, "alpha": alpha, "eps": eps, "normalize": normalize}
         settings["prioritized"] = flag(prioritized, "prioritized")
         policy = open_policy(open_backend("cpu", None), settings, gaps=False)
         # These are made by JAX, so that a buffer that is built under `jit` is no constant of the program.
         nodes = zeros(place, (2 * max(policy.nodes.size, 1),), np.uint32)
         stamps = zeros(place, (policy.capacity,), np.int32)
-        fields = [zeros(place, (policy.capacity, *field.shape), field.dtype) for field in items.fields]
-        self._fill(place, policy, items, Arrays(nodes, as_pairs(policy.meta), stamps, 0, 0, fields))
+        rows = zeros(place, (items.size // 4,), np.uint32)
+        self._fill(place, policy, items, Arrays(nodes, as_pairs(policy.meta), stamps, rows, 0, 0))
 
     def _fill(self, place: Place, policy: Policy, items: Items, arrays: Arrays) -> None:
         meta = policy.meta.copy()
         meta[[TOP, SERIAL, USED, NONZERO]] = 0
-        leaves = arrays._replace(cursor=np.int32(arrays.cursor), size=np.int32(arrays.size))._asdict()
-        leaves.update({f"field_{number}": field for number, field in enumerate(leaves.pop("fields"))})
+        plan = Plan(policy.capacity, meta.tobytes(), policy.prioritized, policy.normalize, items)
         self._hold(
             place,
-            Plan(policy.capacity, meta.tobytes(), policy.prioritized, policy.normalize, items),
-            **leaves,
+            plan,
+            **arrays._replace(cursor=np.int32(arrays.cursor), size=np.int32(arrays.size))._asdict(),
         )
 
     def _adopt(self, ordinary: replay.ReplayBuffer, place: Place) -> None:
@@ -115,16 +114,20 @@ class ReplayBuffer(Pytree):
                 "This state is of a buffer that never had an item, so it has no fields. Build a ReplayBuffer "
                 "with an example_item instead."
             )
-        items = Items(layout.structure, [(field.shape, field.dtype) for field in layout.fields])
-        size, fields = len(ordinary), []
-        for field, stored in zip(items.fields, layout.structure.leaves(ordinary[:], "item"), strict=True):
-            fields.append(np.zeros((policy.capacity, *field.shape), field.dtype))
-            fields[-1][:size] = cast(field, stored)
+        items = Items(
+            policy.capacity, layout.structure, [(field.shape, field.dtype) for field in layout.fields]
+        )
+        size, rows = len(ordinary), np.zeros(items.size, np.uint8)
+        for old, new in zip(
+            layout.fields, items.fields, strict=True
+        ):  # Without x64 a new one may be narrower.
+            column(np.ndarray, rows, new, (size,))[...] = cast(
+                new, column(np.ndarray, ring.rows, old, (size,))
+            )
         nodes = as_pairs(policy.nodes if policy.has_tree else np.zeros(1))
         cursor = ring.written.item() % policy.capacity
-        self._fill(
-            place, policy, items, Arrays(nodes, as_pairs(policy.meta), policy.stamps, cursor, size, fields)
-        )
+        arrays = Arrays(nodes, as_pairs(policy.meta), policy.stamps, as_pairs(rows), cursor, size)
+        self._fill(place, policy, items, arrays)
 
     def _ordinary(self) -> replay.ReplayBuffer:
         plan, arrays = self._static.plan, self._parts()
@@ -134,15 +137,15 @@ class ReplayBuffer(Pytree):
         policy, ring, structure = ordinary._state.policy, ordinary._state.ring, plan.items.structure
         kinds = [(field.shape, field.dtype) for field in plan.items.fields]
         ring.fix(Layout(ordinary._backend, capacity, structure, kinds, "item"))
-        ordinary.extend(structure.build(np.asarray(field)[:size] for field in arrays.fields))
+        ring.rows[:] = from_pairs(arrays.rows, np.uint8)
         ring.written[0] = size if size < capacity else capacity + int(arrays.cursor)
         policy.nodes[:] = from_pairs(arrays.nodes, np.float64)[: policy.nodes.size]
         policy.meta[:], policy.stamps[:] = from_pairs(arrays.meta, np.int64), arrays.stamps
         return ordinary
 
     def _parts(self) -> Arrays:
-        nodes, meta, stamps, cursor, size, *fields = self._arrays()
-        return Arrays(nodes, within_plan(meta, self._static.plan.meta), stamps, cursor, size, fields)
+        arrays = Arrays(*self._arrays())
+        return arrays._replace(meta=within_plan(arrays.meta, self._static.plan.meta))
 
     def _write_call(self, name: str, shape: tuple[int, ...], option: bool) -> Call:
         plan = self._static.plan
@@ -155,35 +158,22 @@ class ReplayBuffer(Pytree):
         """The number of items held, as an int32. Under `vmap` it is batched only if the given state's is."""
         return self._leaves[Arrays._fields.index("size")]
 
-    def _store(
-        self, rows: Sequence[jax.Array], priorities: ArrayLike, shape: tuple[int, ...]
-    ) -> ReplayBuffer:
-        plan, arrays, count = self._static.plan, self._parts(), len(rows[0])
+    def _store(self, items: Any, priorities: ArrayLike, batched: bool) -> ReplayBuffer:
+        plan, arrays = self._static.plan, self._parts()
+        count, fields = plan.items.take(items, batched)
         if priorities is not None and not plan.prioritized:
             raise no_priorities("A priority")
+        shape = (count,) if batched else ()
         given = [] if priorities is None else [values_for(priorities, shape, "priorities")]
-        if not count:
-            return self
-        # The sum of two slots fits in uint32.
-        capacity, start = np.uint32(plan.capacity), arrays.cursor.astype(np.uint32)
-        slots = ((start + jnp.arange(count, dtype=np.uint32) % capacity) % capacity).astype(np.int32)
-        call = self._write_call("add_slots", shape, bool(given))
-        policy = change(call, arrays[:3], slots, *given)
-        if count == 1:
-            fields = [
-                jax.lax.dynamic_update_slice_in_dim(field, new, start, 0)
-                for field, new in zip(arrays.fields, rows, strict=True)
-            ]
-        else:
-            kept = slice(-plan.capacity, None)
-            fields = [
-                field.at[slots[kept]].set(new[kept], unique_indices=True)
-                for field, new in zip(arrays.fields, rows, strict=True)
-            ]
+        call = self._write_call("append_items", shape, bool(given))
+        call = call._replace(fields=plan.items.copied, width=plan.items.width)
+        # In uint32 the sum of two slots cannot overflow, and no remainder is negative.
+        capacity = np.uint32(plan.capacity)
+        start = arrays.cursor.astype(np.uint32) % capacity
+        changed = change(call, arrays[:4], start.astype(np.int32)[None], call.plan(), *fields, *given)
         cursor = ((start + np.uint32(count % plan.capacity)) % capacity).astype(np.int32)
         added = min(count, plan.capacity)
-        size = jnp.minimum(arrays.size, plan.capacity - added) + added
-        return self._with(*policy, cursor, size, *fields)
+        return self._with(*changed, cursor, jnp.minimum(arrays.size, plan.capacity - added) + added)
 
     def add(self, item: Any, priority: ArrayLike = None) -> ReplayBuffer:
         """Return the buffer with one more item, over the oldest if the ring is full.
@@ -192,7 +182,7 @@ class ReplayBuffer(Pytree):
             item: A structure like `example_item`.
             priority: One non-negative number; by default the largest so far, and at least 1.
         """
-        return self._store(self._static.plan.items.take(item, False), priority, ())
+        return self._store(item, priority, False)
 
     def extend(self, items: Any, priorities: ArrayLike = None) -> ReplayBuffer:
         """Return the buffer with a batch of items added in order.
@@ -201,8 +191,7 @@ class ReplayBuffer(Pytree):
             items: A structure like `example_item`, whose every field has a leading batch axis.
             priorities: One for each item, or one for all; by default the largest so far, and at least 1.
         """
-        rows = self._static.plan.items.take(items, True)
-        return self._store(rows, priorities, (len(rows[0]),))
+        return self._store(items, priorities, True)
 
     def sample(
         self, key: jax.Array, size: Size, beta: ArrayLike = 0.4, stratified: bool | None = None
@@ -222,10 +211,12 @@ class ReplayBuffer(Pytree):
         if stratified and not plan.prioritized:
             raise no_priorities("stratified=True")
         strata = width if stratified or (stratified is None and plan.prioritized) else 0
-        call = Call(self._static.platform, "draw_slots", shape, strata, bound=MOST_EXPONENT)
-        draw = compute(call, [np.int64, np.float32, np.int32], *arrays[:3], words, beta_of(beta))
-        data = (jnp.take(jax.lax.stop_gradient(field), draw[0], 0, mode="clip") for field in arrays.fields)
-        return Batch(draw[0], draw[1], draw[2], plan.items.structure.build(data))
+        call = Call(
+            self._static.platform, "draw_items", shape, strata, bound=MOST_EXPONENT, fields=plan.items.copied
+        )
+        operands = *arrays[:4], words, beta_of(beta), call.plan()
+        indices, weights, stamps, *fields = compute(call, [np.int64, np.float32, np.int32], *operands)
+        return Batch(indices, weights, stamps, plan.items.build(shape, fields))
 
     def update(self, batch: Draw | ArrayLike, priorities: ArrayLike) -> ReplayBuffer:
         """Return the buffer with new priorities for drawn slots, skipping those that were rewritten since.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,9 +15,14 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from ..._buffers.gather import round_up
+from ..._devices.fields import Field
+from ...kernels.cpu.xla import PLAN_WORDS
 from ...kernels.cuda.xla import Settings
 from . import _cpu, _cuda
 from ._inputs import NAMES, as_pairs
+
+Kind = tuple[tuple[int, ...], np.dtype]  # The shape and dtype that a result has for each entry.
 
 
 class Call(NamedTuple):
@@ -29,11 +35,26 @@ class Call(NamedTuple):
     limit: int = 0
     bound: float = 0.0
     values_name: str = "values"
+    fields: tuple[Field, ...] = ()  # A buffer's, if it copies them.
+    width: int = 0  # That of their packed row.
+
+    def starts(self) -> tuple[int, ...]:
+        """Return where a gather into one allocation puts each field, and then where that ends."""
+        sizes = (round_up(math.prod(self.shape) * field.size) for field in self.fields)
+        return tuple(itertools.accumulate(sizes, initial=0))
+
+    def plan(self) -> np.ndarray:
+        """Return the plan of that gather."""
+        columns = [
+            (field.at, field.size, 0, math.prod(self.shape), start, field.stride)
+            for field, start in zip(self.fields, self.starts(), strict=False)
+        ]
+        return as_pairs(np.array(columns, np.int64))
 
     def words(self) -> np.ndarray:
         bound, name = np.float64(self.bound).view(np.int64), NAMES.index(self.values_name)
-        words = math.prod(self.shape), self.option, self.limit, bound, name, len(self.shape), *self.shape
-        return as_pairs(np.array(words, np.int64))
+        words = math.prod(self.shape), self.option, self.limit, bound, name, len(self.fields)
+        return as_pairs(np.array([*words, len(self.shape), *self.shape], np.int64))
 
 
 def check_platform(built: str, platforms: Sequence[str]) -> None:
@@ -59,20 +80,21 @@ mlir.register_lowering(_settings, _lower_settings)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(call: Call, changed: int, dtypes: tuple[np.dtype, ...], *operands: jax.Array) -> list[jax.Array]:
+def _run(call: Call, changed: int, kinds: tuple[Kind, ...], *operands: jax.Array) -> list[jax.Array]:
     count = math.prod(call.shape)
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands[:changed]]
-    results += [jax.ShapeDtypeStruct((count,), dtype) for dtype in dtypes]
+    results += [jax.ShapeDtypeStruct((count * math.prod(shape),), dtype) for shape, dtype in kinds]
     options = {
         # What is only read can be shared among the lanes of a `vmap`; what is written cannot.
         "vmap_method": "broadcast_all" if changed else "expand_dims",
         "input_output_aliases": {number + 1: number for number in range(changed)},
     }
     if call.platform == "cpu":
-        scratch = jax.ShapeDtypeStruct((2 * (2 * count + 1),), np.uint32)
+        scratch = jax.ShapeDtypeStruct((2 * (2 * count + 1 + PLAN_WORDS * len(call.fields)),), np.uint32)
         function = jax.ffi.ffi_call(_cpu.target(call.name), [*results, scratch], **options)
     else:
-        settings = Settings(count, call.option, call.limit, call.bound)
+        stager = functools.partial(_cuda.stager, call.fields, call.width)
+        settings = Settings(count, call.option, call.limit, call.bound, call.starts(), stager)
         function = buffer_callback(functools.partial(_cuda.launch, call.name, settings), results, **options)
     return function(_settings.bind(call=call), *map(jax.lax.stop_gradient, operands))[: len(results)]
 
@@ -83,8 +105,13 @@ def change(call: Call, state: Sequence[jax.Array], *operands: jax.Array) -> Sequ
 
 
 def compute(call: Call, dtypes: Sequence[type], *operands: jax.Array) -> list[jax.Array]:
-    """Return the results of a call that only reads: one of each dtype, or of its 32-bit form without x64."""
-    held = tuple(map(jax.dtypes.canonicalize_dtype, dtypes))
+    """Return the results of a call that only reads: one of each dtype, and then the call's fields.
+
+    Without x64 they have 32 bits.
+    """
+    kinds: list[Kind] = [((), jax.dtypes.canonicalize_dtype(dtype)) for dtype in dtypes]
+    kinds += [(field.shape, field.dtype) for field in call.fields]
     if not math.prod(call.shape):
-        return [jnp.zeros(call.shape, dtype) for dtype in held]
-    return [result.reshape(call.shape) for result in _run(call, 0, held, *operands)]
+        return [jnp.zeros(call.shape + shape, dtype) for shape, dtype in kinds]
+    results = _run(call, 0, tuple(kinds), *operands)
+    return [result.reshape(call.shape + shape) for result, (shape, _) in zip(results, kinds, strict=True)]

@@ -12,6 +12,8 @@ import numpy as np
 from ..._arrays.tables import CUPY
 from ..._devices.cuda.driver import Driver, Raw
 from ..._devices.cuda.faults import late_error
+from ..._devices.cuda.rows import RowStager
+from ..._devices.fields import Field
 from ...kernels.cuda import xla
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.shared.layout import BAD_RANGE
@@ -38,6 +40,11 @@ def _launching(ordinal: int, stream: int) -> Iterator[Launcher]:
                 yield launcher or _launchers.setdefault(ordinal, Launcher(driver))
             finally:
                 driver.end()
+
+
+def stager(fields: Sequence[Field], width: int, driver: Driver) -> RowStager:
+    as_bytes = [field._replace(shape=(field.size,), dtype=np.dtype(np.uint8)) for field in fields]
+    return RowStager(driver, {}, as_bytes, width)
 
 
 def _lane_of(array: Raw, lane: tuple[int, ...]) -> Raw:

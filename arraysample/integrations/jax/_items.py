@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..._arrays.casts import changed, surviving_range
-from ..._arrays.dtypes import is_numeric
+from ..._arrays.dtypes import is_extension, is_numeric, same_size_integer
 from ..._buffers.layout import Layout
 from ..._checks.inputs import first_of, host_array
 from ..._devices.backend import open_backend
@@ -33,7 +34,7 @@ def _survival_error(label: str, value: object, field: Field) -> ValueError:
 def cast(field: Field, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
     """Return values in the field's dtype, or refuse them if the cast could do more than round a float."""
     if array.dtype == field.dtype:
-        return jax.lax.stop_gradient(array) if isinstance(array, jax.Array) else array
+        return array
     if not isinstance(array, jax.core.Tracer):
         host = np.asarray(array)
         if (lost := changed(host, field.dtype)).any():
@@ -45,13 +46,15 @@ def cast(field: Field, array: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
             f"{field.name} is a traced {array.dtype}, whose values might not survive in the field's dtype, "
             f"{field.dtype}. Cast it with astype, or give example_item that dtype."
         )
-    return jax.lax.stop_gradient(array).astype(field.dtype)
+    return array.astype(field.dtype)
 
 
 class Items:
     """It is part of a pytree's structure, so those that describe the same items are equal."""
 
-    def __init__(self, structure: Structure, kinds: Iterable[tuple[tuple[int, ...], np.dtype]]) -> None:
+    def __init__(
+        self, capacity: int, structure: Structure, kinds: Iterable[tuple[tuple[int, ...], np.dtype]]
+    ) -> None:
         """`kinds` has each leaf's shape and dtype, which is narrowed if JAX runs without x64."""
         held = []
         for (label, _), (shape, dtype) in zip(structure.paths("example_item"), kinds, strict=True):
@@ -60,13 +63,26 @@ class Items:
                     f"{label} has dtype {dtype}; a buffer in JAX holds arrays of numbers, in dicts, tuples "
                     "and dataclasses. Store a key as jax.random.key_data(key)."
                 )
+            if is_extension(dtype) and (jnp.iinfo if "int" in dtype.name else jnp.finfo)(dtype).bits < 8:
+                raise TypeError(f"{label} has dtype {dtype}, of which XLA packs several in a byte. Widen it.")
             held.append((tuple(shape), jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))))
-        layout = Layout(open_backend("cpu", None), 1, structure, held, "item")
-        self.structure, self.fields, self.json = structure, layout.fields, layout.to_json()
-        self._identity = json.dumps(self.json), *structure.types()
+        layout = Layout(open_backend("cpu", None), capacity, structure, held, "item")
+        self.structure, self.fields, self.width, self.size = (
+            structure,
+            layout.fields,
+            layout.width,
+            layout.size,
+        )
+        # The fields as the kernels copy them. XLA can describe only NumPy's own dtypes to CuPy.
+        self.copied = tuple(
+            field._replace(dtype=same_size_integer(field.dtype)) if is_extension(field.dtype) else field
+            for field in layout.fields
+            if field.size
+        )
+        self._identity = json.dumps(layout.to_json()), *structure.types()
 
     @classmethod
-    def like(cls, example: Any) -> Items:
+    def like(cls, capacity: int, example: Any) -> Items:
         structure = Structure.of(example)
         leaves = [
             leaf if isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct)) else host_array(leaf, label)
@@ -74,7 +90,7 @@ class Items:
                 structure.paths("example_item"), structure.leaves(example, "example_item"), strict=True
             )
         ]
-        return cls(structure, [(leaf.shape, leaf.dtype) for leaf in leaves])
+        return cls(capacity, structure, [(leaf.shape, leaf.dtype) for leaf in leaves])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Items) and self._identity == other._identity
@@ -85,8 +101,8 @@ class Items:
     def __repr__(self) -> str:
         return ", ".join(f"{field.name}: {field.dtype}{list(field.shape)}" for field in self.fields)
 
-    def take(self, items: Any, batched: bool) -> list[jax.Array | np.ndarray]:
-        """Return the leaves of one item or of a batch, each in its field's dtype and with a leading axis."""
+    def take(self, items: Any, batched: bool) -> tuple[int, list[jax.Array | np.ndarray]]:
+        """Return the number of items, which is 1 unless they are `batched`, and each `copied` field, flat."""
         arrays: list[jax.Array | np.ndarray] = []
         for field, leaf in zip(self.fields, self.structure.leaves(items, "item"), strict=True):
             if not isinstance(leaf, (list, tuple)) and members(leaf):
@@ -105,4 +121,17 @@ class Items:
                     f"{field.name} has shape {array.shape}; it must be {leading + field.shape}, {why}."
                 )
             arrays.append(cast(field, array if batched else array[None]))
-        return arrays
+        filled = zip(
+            (array for array, field in zip(arrays, self.fields, strict=True) if field.size),
+            self.copied,
+            strict=True,
+        )
+        return len(arrays[0]), [array.ravel().view(field.dtype) for array, field in filled]
+
+    def build(self, shape: tuple[int, ...], copied: Iterable[jax.Array]) -> Any:
+        """Return items of this leading shape from their `copied` fields."""
+        remaining = iter(copied)
+        return self.structure.build(
+            next(remaining).view(field.dtype) if field.size else jnp.zeros(shape + field.shape, field.dtype)
+            for field in self.fields
+        )
