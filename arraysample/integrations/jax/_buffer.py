@@ -11,7 +11,7 @@ import numpy as np
 from ..._arrays.frameworks import ArrayLike
 from ..._buffers import replay
 from ..._buffers.layout import Layout
-from ..._checks.arguments import Integer, Size, flag, item_count, shape_of
+from ..._checks.arguments import Integer, Size, flag, item_count
 from ..._checks.inputs import host_integers
 from ..._devices.backend import open_backend
 from ..._devices.fields import column
@@ -19,7 +19,7 @@ from ..._samplers.policies import MOST_EXPONENT, Policy, no_priorities, open_pol
 from ..._samplers.results import Batch, Draw, register_with_jax
 from ...kernels.shared.layout import ALPHA, EPS, HIGH, NONZERO, SERIAL, TOP, USED
 from ._calls import Call, change, compute
-from ._inputs import as_pairs, beta_of, from_pairs, in_jax, indices_of, key_of, values_for
+from ._inputs import as_pairs, beta_of, draws_of, from_pairs, in_jax, indices_of, key_of, values_for
 from ._items import Items, cast
 from ._pytree import Device, Place, Pytree, find_place, within_plan, zeros
 
@@ -207,7 +207,8 @@ class ReplayBuffer(Pytree):
                 order. By default True if the buffer is prioritized, and otherwise False.
         """
         plan, arrays = self._static.plan, self._parts()
-        words, (shape, _, width) = key_of(key), shape_of(size)
+        plan.items.check_held()
+        words, (shape, width) = key_of(key), draws_of(size)
         if stratified and not plan.prioritized:
             raise no_priorities("stratified=True")
         strata = width if stratified or (stratified is None and plan.prioritized) else 0

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._arrays.frameworks import ArrayLike
-from ..._checks.arguments import real_number
+from ..._checks.arguments import Size, real_number, shape_of
 from ..._checks.inputs import check_integer_dtype, check_real_dtype, host_floats, host_integers
 from ..._samplers.policies import MOST_EXPONENT
 
@@ -72,6 +72,14 @@ def values_for(value: ArrayLike, shape: tuple[int, ...], name: str) -> jax.Array
     if given == ():
         return jnp.tile(flat, int(np.prod(shape)))
     raise ValueError(f"{name} has shape {given}; pass one number, or an array of shape {shape}.")
+
+
+def draws_of(size: Size) -> tuple[tuple[int, ...], int]:
+    """Return the shape that `size` asks for, and the draws in one row."""
+    if any(isinstance(length, jax.core.Tracer) for length in jax.tree.leaves(size)):
+        raise TypeError("size is traced, but it sets the shape of the result. Pass it as a static argument.")
+    shape, _, width = shape_of(size)
+    return shape, width
 
 
 def beta_of(beta: ArrayLike) -> jax.Array | np.ndarray:

@@ -101,8 +101,18 @@ class Items:
     def __repr__(self) -> str:
         return ", ".join(f"{field.name}: {field.dtype}{list(field.shape)}" for field in self.fields)
 
+    def check_held(self) -> None:
+        """Refuse fields of 64 bits once x64 is off, since JAX would give the kernels narrower arrays."""
+        for field in self.fields:
+            if jax.dtypes.canonicalize_dtype(field.dtype) != field.dtype:
+                raise ValueError(
+                    f"{field.name} has dtype {field.dtype}, which JAX lacks now that x64 is off. Turn it on "
+                    "again, or rebuild the buffer with from_state_dict(buffer.state_dict())."
+                )
+
     def take(self, items: Any, batched: bool) -> tuple[int, list[jax.Array | np.ndarray]]:
         """Return the number of items, which is 1 unless they are `batched`, and each `copied` field, flat."""
+        self.check_held()
         arrays: list[jax.Array | np.ndarray] = []
         for field, leaf in zip(self.fields, self.structure.leaves(items, "item"), strict=True):
             if not isinstance(leaf, (list, tuple)) and members(leaf):
@@ -120,13 +130,13 @@ class Items:
                 raise ValueError(
                     f"{field.name} has shape {array.shape}; it must be {leading + field.shape}, {why}."
                 )
-            arrays.append(cast(field, array if batched else array[None]))
+            arrays.append(cast(field, array))
         filled = zip(
             (array for array, field in zip(arrays, self.fields, strict=True) if field.size),
             self.copied,
             strict=True,
         )
-        return len(arrays[0]), [array.ravel().view(field.dtype) for array, field in filled]
+        return len(arrays[0]) if batched else 1, [array.ravel().view(field.dtype) for array, field in filled]
 
     def build(self, shape: tuple[int, ...], copied: Iterable[jax.Array]) -> Any:
         """Return items of this leading shape from their `copied` fields."""

@@ -9,12 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._arrays.frameworks import ArrayLike
-from ..._checks.arguments import Integer, Size, item_count, shape_of
+from ..._checks.arguments import Integer, Size, item_count
 from ..._checks.inputs import weight_bounds
 from ..._samplers import alias, trees
 from ...kernels.shared.layout import DEPTH, NONZERO, OFFSETS, SUM, plan_tree
 from ._calls import Call, change, compute
-from ._inputs import Operand, as_pairs, floats_of, from_pairs, in_jax, indices_of, key_of, values_for
+from ._inputs import (
+    Operand,
+    as_pairs,
+    draws_of,
+    floats_of,
+    from_pairs,
+    in_jax,
+    indices_of,
+    key_of,
+    values_for,
+)
 from ._pytree import Device, Place, Pytree, find_place, within_plan, zeros
 
 
@@ -140,7 +150,7 @@ class SumTree(Pytree):
             size: How many to draw, or a shape. It cannot be traced.
             stratified: Draw once from each of `size[-1]` equal slices of the total, in order.
         """
-        words, (shape, _, width) = key_of(key), shape_of(size)
+        words, (shape, width) = key_of(key), draws_of(size)
         call = Call(self._static.platform, "sample", shape, width if stratified else 0)
         return compute(call, [np.int64], *self._tree(), words)[0]
 
@@ -186,6 +196,6 @@ class AliasSampler(Pytree):
             key: One JAX key. The same key gives the same draws.
             size: How many to draw, or a shape. It cannot be traced.
         """
-        words, (shape, _, _) = key_of(key), shape_of(size)
+        words, (shape, _) = key_of(key), draws_of(size)
         call = Call(self._static.platform, "sample_alias", shape, limit=len(self))
         return compute(call, [np.int64], self._arrays()[0], words)[0]

@@ -1,0 +1,219 @@
+"""What the pytrees refuse, and in which words."""
+
+import ctypes
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import arraysample
+from arraysample.integrations.jax import AliasSampler, ReplayBuffer, SumTree, _cpu, _pytree
+from arraysample.kernels.cpu import xla_frame
+from tests.integrations.jax_support import (
+    KEY,
+    assert_same_state,
+    emulated_xla,
+    ordinary_of,
+    platform,
+    refused,
+)
+
+__all__ = ["platform"]
+pytestmark = pytest.mark.needs("jax")
+
+
+def small_buffer(device=None, **settings):
+    return ReplayBuffer(4, {"x": 0.0, "n": np.int8(0)}, device=device, **settings).add({"x": 1.0, "n": 1})
+
+
+TREE_FAULTS = [
+    (lambda tree: tree.set(jnp.array([0, 4]), jnp.ones(2)), "indices[1] is 4; indices must be from 0 to 3."),
+    (lambda tree: tree.set(jnp.array([-1, 0]), jnp.ones(2)), "indices[0] is -1;"),
+    (lambda tree: tree.set([0, 2**32 + 1], [1, 1]), "indices[1] is 4294967297;"),
+    (lambda tree: tree.set([0, 1], [1, np.nan]), "values[1] is nan; values must be numbers."),
+    (
+        lambda tree: tree.set(jnp.array([0, 1]), jnp.array([np.inf, 1])),
+        "values[0] is inf; values must be finite",
+    ),
+    (lambda tree: tree[jnp.array([0, 2**31 - 1])], "indices[1] is 2147483647;"),
+    (
+        lambda tree: tree.search([1, 3.001]),
+        "prefix_sums[1] is 3.001; prefix_sums must be at most the total, 3.0.",
+    ),
+    (lambda tree: tree.set([0, 1], [0, 0]).sample(KEY, 2), "There is nothing to draw"),
+    (lambda tree: tree.set([0, 1], [0, 0]).search([0, 0]), "There is nothing to draw"),
+    (lambda tree: jax.vmap(tree.__getitem__)(jnp.array([[0, 1], [9, 1]])), "indices[0] is 9;"),
+]
+BUFFER_FAULTS = [
+    (lambda buffer: buffer.update([0, 4], [1, 1]), "indices[1] is 4; indices must be from 0 to 3."),
+    (
+        lambda buffer: jax.jit(lambda p: buffer.update(buffer.sample(KEY, 2), p))(jnp.array([1, -0.5])),
+        "priorities[1] is -0.5; priorities must be non-negative. Pass abs(td_error).",
+    ),
+    (lambda buffer: buffer.extend({"x": [1, 2], "n": [1, 2]}, [np.nan, 1]), "priorities[0] is nan;"),
+    (lambda buffer: buffer.sample(KEY, 2, jnp.float32(-1)), "beta is -1.0; it must be from 0 to 1000."),
+]
+
+
+def test_kernels_refuse_with_our_messages(platform):
+    tree = SumTree.from_weights([1, 2, 0, 0], device=platform)
+    for obj, faults in ((tree, TREE_FAULTS), (small_buffer(platform), BUFFER_FAULTS)):
+        before = ordinary_of(obj)
+        for call, message in faults:
+            with refused(platform, obj, re.escape(message)) as wait:
+                wait(call(obj))
+            assert_same_state(obj, before)
+
+
+def test_the_cpu_names_a_position_by_its_axes_from_inside_a_scan():
+    def run(values):
+        return jax.lax.scan(lambda _, row: (None, SumTree.from_weights(row).total), None, values)[1]
+
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=re.escape("weights[1] is -2.0; weights must be non-")
+    ):
+        jax.jit(run)(jnp.array([[1.0, 2.0], [1.0, -2.0]])).block_until_ready()
+    with pytest.raises(jax.errors.JaxRuntimeError, match=re.escape("indices[1, 0] is 5;")):
+        SumTree(2)[[[0], [5]]].block_until_ready()
+
+
+@pytest.mark.emulator
+@pytest.mark.needs("cupy")
+def test_a_gpu_waits_only_in_check_and_a_refused_write_changes_nothing():
+    with emulated_xla() as gpu:
+        tree, buffer = SumTree.from_weights([1, 2, 0, 0], device="cuda"), small_buffer("cuda")
+        after = tree.set(jnp.array([0, 4]), jnp.ones(2))
+        batch = buffer.sample(KEY, 2, jnp.float32(0.5))
+        jax.block_until_ready(
+            (buffer.update(batch, batch.weights), after.sample(KEY, 2), after.search([0, 1]))
+        )
+        assert gpu.launches and not gpu.downloads
+        with pytest.raises(IndexError, match="The GPU rejected an earlier call"):
+            after.state_dict()
+        assert_same_state(after, ordinary_of(tree))
+
+
+@pytest.mark.parametrize("word", [0, 2**31, 2**32 - 1])
+@pytest.mark.parametrize("prioritized", [True, False])
+def test_replaced_leaves_cannot_move_a_write_outside_its_array(platform, word, prioritized):
+    """The emulator checks every access. On the CPU such sizes and offsets would crash."""
+    leaves, structure = jax.tree.flatten_with_path(small_buffer(platform, prioritized=prioritized))
+    spoilt = [
+        jnp.asarray(np.full(leaf.shape, word, np.uint32).view(leaf.dtype))
+        if path[0].name in ("meta", "cursor", "size")
+        else leaf
+        for path, leaf in leaves
+    ]
+    batch = jax.tree.unflatten(structure, spoilt).add({"x": 2.0, "n": 2}).sample(KEY, 2)
+    assert set(batch.indices.tolist()) <= {0, 1, 2, 3}
+
+
+def traced(function, value):
+    return jax.eval_shape(function, value)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: SumTree(0), ValueError, "capacity is 0"),
+        (lambda: SumTree(2, device="tpu"), ValueError, "device is 'tpu'; pass \"cpu\""),
+        (lambda: SumTree(2, device="cuda:99"), RuntimeError, "which JAX does not have"),
+        (lambda: SumTree(2, device=0), TypeError, "device is 0"),
+        (lambda: SumTree.from_weights([1, -1]), ValueError, "weights[1] is -1.0"),
+        (lambda: traced(SumTree.from_weights, jnp.ones((2, 2))), ValueError, "pass a 1-D array"),
+        (lambda: SumTree(2)[jnp.ones(1)], TypeError, "indices must be integers"),
+        (lambda: SumTree(2).set([0, 1], [1, 2, 3]), ValueError, "pass one number, or an array of shape (2,)"),
+        (lambda: SumTree(2).sample(3, KEY), TypeError, "key is 3; pass a JAX key"),
+        (lambda: SumTree(2).sample(jax.random.split(KEY), 1), ValueError, "map over them with vmap"),
+        (lambda: traced(lambda n: SumTree(2).sample(KEY, n), 1), TypeError, "size is traced"),
+        (lambda: list(SumTree(2)), TypeError, "not iterable"),
+        (lambda: traced(SumTree.state_dict, SumTree(2)), TypeError, "is being traced"),
+        (lambda: jax.vmap(SumTree.from_weights)(jnp.ones((3, 2))).total, ValueError, "a stack of states"),
+        (lambda: traced(AliasSampler, jnp.ones(2)), TypeError, "Build the AliasSampler outside"),
+        (lambda: AliasSampler([0, 0]), ValueError, "None of the 2 weights is above 0"),
+        (lambda: ReplayBuffer(2, {"key": KEY}), TypeError, "jax.random.key_data"),
+        (lambda: ReplayBuffer(2, {"info": None}), TypeError, 'example_item["info"] has dtype object'),
+        (lambda: ReplayBuffer(2, np.zeros(2, jnp.int4)), TypeError, "int4"),
+        (lambda: ReplayBuffer(2, 0, alpha=-1), ValueError, "alpha is -1.0"),
+        (lambda: small_buffer().add({"x": 1}), ValueError, 'item["n"] is missing'),
+        (
+            lambda: small_buffer().add({"x": [1], "n": 1}),
+            ValueError,
+            'item["x"] has shape (1,); it must be ()',
+        ),
+        (
+            lambda: small_buffer().add({"x": 1, "n": 300}),
+            ValueError,
+            'item["n"] is 300, which would not survive',
+        ),
+        (lambda: small_buffer().extend({"x": 1, "n": 1}), ValueError, "needs a leading batch axis"),
+        (lambda: small_buffer().extend({"x": [1], "n": [1, 2]}), ValueError, "it must be (1,)"),
+        (lambda: traced(lambda n: small_buffer().add({"x": n, "n": n}), 1), TypeError, "Cast it with astype"),
+        (lambda: small_buffer().sample(KEY, 1, 1e9), ValueError, "beta is 1000000000.0"),
+        (lambda: small_buffer(prioritized=False).update(0, 1), ValueError, "update needs priorities"),
+        (lambda: small_buffer(prioritized=False).sample(KEY, 1, 0, True), ValueError, "needs priorities"),
+        (lambda: small_buffer(prioritized=False).add({"x": 1, "n": 1}, 1), ValueError, "needs priorities"),
+        (lambda: ReplayBuffer.from_state_dict(SumTree(1).state_dict()), ValueError, "the state of a SumTree"),
+        (
+            lambda: ReplayBuffer.from_state_dict(arraysample.ReplayBuffer(1).state_dict()),
+            ValueError,
+            "never had an item",
+        ),
+    ],
+)
+def test_refused_before_anything_runs(call, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        call()
+
+
+def test_a_platform_without_kernels():
+    class Tpu:
+        platform = "tpu"
+
+    with pytest.raises(ValueError, match='no kernels for the platform "tpu"'):
+        _pytree._platform_of(Tpu())
+
+
+def test_a_program_is_compiled_only_for_the_platform_of_its_state():
+    def lower(built, platform):
+        tree = SumTree(5, device="cpu")
+        tree = tree._unflatten(tree._static._replace(platform=built), tree._leaves)
+        program = jax.jit(lambda tree: tree.set(jnp.arange(5), 1).sample(KEY, 17)).trace(tree)
+        return program.lower(lowering_platforms=(platform,)).as_text()
+
+    text = lower("cuda", "cuda")
+    assert text.count("xla_buffer_python_gpu_callback") == 2 and "output_operand_aliases" in text
+    for built, platform in (("cpu", "tpu"), ("cpu", "cuda"), ("cuda", "cpu")):
+        with pytest.raises(
+            ValueError, match=f'built for "{built}", but the computation runs on "{platform}"'
+        ):
+            lower(built, platform)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": (1, 0)}, "has version 1.0"),
+        ({"version": (0, 99)}, "has version 0.99"),
+        ({"operands": 48}, "layout of its operands struct"),
+        ({"buffer": 56}, "layout of its buffer struct"),
+        ({"operand": (0, 1, 3, 7)}, "layout of its operand struct"),
+    ],
+)
+def test_an_unknown_interface_is_refused_before_a_handler_is_registered(change, message, monkeypatch):
+    seen = {**_cpu.probe(), **change}
+    monkeypatch.setattr(_cpu, "probe", lambda: seen)
+    monkeypatch.setattr(_cpu, "_handlers", {})
+    with pytest.raises(RuntimeError, match=f"{message}.*install a JAX from 0.6.2"):
+        SumTree(23, device="cpu")[0]
+    assert not _cpu._handlers
+
+
+def test_the_probe_follows_no_pointer_in_a_frame_of_another_size(monkeypatch):
+    monkeypatch.setattr(_cpu, "_seen", {})
+    frame = xla_frame.Frame(size=ctypes.sizeof(xla_frame.Frame) + 8, api=1)
+    _cpu._probe(ctypes.addressof(frame))
+    with pytest.raises(RuntimeError, match="layout of its frame struct"):
+        _cpu.check_interface(_cpu._seen)
