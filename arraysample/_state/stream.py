@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._checks.arguments import Integer, whole_number
+from .._checks.callers import users_level
 from .._devices.locks import FORKS
 from ..kernels.cpu.pool import loader_worker
 from ..kernels.shared.layout import COUNTER
@@ -38,7 +39,6 @@ def _key_of(sequence: np.random.SeedSequence) -> int:
 _sign: Callable[[], object]
 _calm: tuple[object, ...]  # Its results while nothing is traced.
 _JAX = "jax.numpy"  # By the time that JAX imports this, the rest that is needed here is complete.
-_PACKAGE = __name__.partition(".")[0] + "."
 
 
 def _watch() -> None:
@@ -51,7 +51,7 @@ def _watch() -> None:
     try:
         core, config = sys.modules["jax._src.core"], sys.modules["jax._src.config"]
         current = (core if hasattr(core, "trace_state") else config).trace_state.get_local
-        calm = (core.eval_trace._weakref, config.config_ext.unset, None)
+        calm: tuple[object, ...] = (core.eval_trace._weakref, config.config_ext.unset, None)
     except (AttributeError, KeyError):  # A JAX that is laid out otherwise must not stop a draw.
         current, calm = lambda: None, (None,)
     if FORKS[0]:  # The parent's streams have seen JAX's own objects.
@@ -70,14 +70,11 @@ def _warn_if_compiled() -> None:
     jax = sys.modules["jax"]
     if not isinstance(jax.lax.iota(np.int32, 1), jax.core.Tracer):
         return
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
     warnings.warn(
         "JAX is tracing this call, so its draws become constants, and the compiled function will repeat them "
         "on every run. Use the classes of arraysample.integrations.jax, or draw outside the function.",
         RuntimeWarning,
-        stacklevel=level,
+        stacklevel=users_level(),
     )
 
 

@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     limit: int
     bound: float
     starts: tuple[int, ...]  # Where a gather puts each field, and then where it ends.
-    stager: Callable[[Any], ring.Plan]  # Takes the driver, and packs fields that come as bytes.
+    stager: Callable[[Any], Any]  # Takes the driver, and gives the `ring.Plan` for fields as bytes.
 
 
 def _indices(gpu: Launcher, given: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -14,7 +15,10 @@ from arraysample.integrations.jax import _calls, _cuda
 from tests.support.emulator import emulated_gpu
 from tests.support.helpers import assert_same
 
-KEY = jax.random.key(7)
+KEY = jax.random.wrap_key_data(np.uint32([3, 7]))
+
+# XLA's threads take denormals for zero, and so would a thread that they start. A GPU does not.
+_DEVICE_THREAD = ThreadPoolExecutor(1)
 
 
 @contextlib.contextmanager
@@ -34,10 +38,12 @@ def emulated_xla():
         def callback(_, results, *operands):
             # Each call gets another stream, so the emulator sees whether the shared scratch is ordered.
             context = types.SimpleNamespace(stream=cupy.cuda.Stream().ptr)
-            launch(context, list(map(as_device_memory, results)), *map(as_device_memory, operands))
+            arrays = list(map(as_device_memory, results)), *map(as_device_memory, operands)
+            _DEVICE_THREAD.submit(launch, context, *arrays).result()
 
         return buffer_callback(callback, *arguments, **options)
 
+    _DEVICE_THREAD.submit(int).result()
     local_devices = jax.local_devices
     with (
         emulated_gpu() as gpu,
@@ -49,8 +55,15 @@ def emulated_xla():
         yield gpu
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    """Where there is a GPU, only the tests that ask for a `platform` use it."""
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        yield
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.needs("cupy"))])
-def platform(request):
+def platform(request, on_the_cpu):
     emulated = request.param == "cuda" and not request.config.getoption("--gpu")
     with emulated_xla() if emulated else jax.default_device(jax.local_devices(backend=request.param)[0]):
         yield request.param

@@ -15,6 +15,7 @@ from tests.integrations.jax_support import (
     KEY,
     assert_equal,
     assert_same_state,
+    on_the_cpu,
     ordinary_of,
     platform,
     rekeyed,
@@ -23,7 +24,7 @@ from tests.integrations.jax_support import (
 from tests.support.cuda import uneven_weights
 from tests.support.helpers import fits
 
-__all__ = ["platform", "x64"]
+__all__ = ["on_the_cpu", "platform", "x64"]
 pytestmark = pytest.mark.needs("jax")
 
 STEPS = 5
@@ -280,16 +281,19 @@ def test_a_carried_state_is_updated_in_place(way):
     def step(state, key):
         value = jax.random.key_data(key)[0] / 2.0**32
         state = state[0].add({"obs": jnp.full(3, value), "reward": value}), state[1]
-        if way == "plain":
+        if way != "cond":
             return learn(state, key), None
         return jax.lax.cond(state[0].size > 2, learn, lambda state, _: state, state, key), None
 
-    def run(keys):
-        state = ReplayBuffer(50_000, {"obs": np.zeros(3), "reward": 0.0}), SumTree(50_000).set(0, 1)
+    def run(state, keys):
         return jax.lax.scan(step, state, keys)[0]
 
+    def new(_):
+        return ReplayBuffer(50_000, {"obs": np.zeros(3), "reward": 0.0}), SumTree(50_000)
+
     function, keys = (jax.vmap(run), jnp.stack([KEYS, KEYS])) if way == "vmap" else (run, KEYS)
-    text = jax.jit(function).lower(keys).compile().as_text()
-    loop = text[: text.index("\nENTRY")]
-    assert "arraysample_update_slots" in loop
-    assert not re.findall(r"\d{5}\]\S* (?:copy|fusion|select)\(.*", loop.replace("ROOT", ""))
+    state = jax.eval_shape(jax.vmap(new) if way == "vmap" else new, keys)
+    text = jax.jit(function, donate_argnums=0).lower(state, keys).compile().as_text()
+    # Only the kernels, and what passes arrays along, may give a result as large as the capacity.
+    large = set(re.findall(r"= \w+\[[\d,]*\d{5}\]\S* ([\w-]+)\(", text))
+    assert "get-tuple-element" in large and large <= {"get-tuple-element", "parameter", "bitcast"}

@@ -15,12 +15,13 @@ from tests.integrations.jax_support import (
     KEY,
     assert_same_state,
     emulated_xla,
+    on_the_cpu,
     ordinary_of,
     platform,
     refused,
 )
 
-__all__ = ["platform"]
+__all__ = ["on_the_cpu", "platform"]
 pytestmark = pytest.mark.needs("jax")
 
 
@@ -49,7 +50,7 @@ TREE_FAULTS = [
 BUFFER_FAULTS = [
     (lambda buffer: buffer.update([0, 4], [1, 1]), "indices[1] is 4; indices must be from 0 to 3."),
     (
-        lambda buffer: jax.jit(lambda p: buffer.update(buffer.sample(KEY, 2), p))(jnp.array([1, -0.5])),
+        lambda buffer: buffer.update(buffer.sample(KEY, 2), jnp.array([1, -0.5])),
         "priorities[1] is -0.5; priorities must be non-negative. Pass abs(td_error).",
     ),
     (lambda buffer: buffer.extend({"x": [1, 2], "n": [1, 2]}, [np.nan, 1]), "priorities[0] is nan;"),
@@ -185,11 +186,9 @@ def test_a_program_is_compiled_only_for_the_platform_of_its_state():
 
     text = lower("cuda", "cuda")
     assert text.count("xla_buffer_python_gpu_callback") == 2 and "output_operand_aliases" in text
-    for built, platform in (("cpu", "tpu"), ("cpu", "cuda"), ("cuda", "cpu")):
-        with pytest.raises(
-            ValueError, match=f'built for "{built}", but the computation runs on "{platform}"'
-        ):
-            lower(built, platform)
+    for built, other in (("cpu", "tpu"), ("cpu", "cuda"), ("cuda", "cpu")):
+        with pytest.raises(ValueError, match=f'built for "{built}", but the computation runs on "{other}"'):
+            lower(built, other)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.integrations.jax_support import (
     KEY,
     assert_equal,
     assert_same_state,
+    on_the_cpu,
     ordinary_of,
     platform,
     rekeyed,
@@ -22,7 +23,7 @@ from tests.integrations.jax_support import (
 from tests.integrations.test_jax import Step, steps
 from tests.support.helpers import ROOT, assert_same
 
-__all__ = ["platform"]
+__all__ = ["on_the_cpu", "platform"]
 pytestmark = pytest.mark.needs("jax")
 
 

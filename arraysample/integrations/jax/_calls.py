@@ -20,7 +20,7 @@ from ..._devices.fields import Field
 from ...kernels.cpu.xla import PLAN_WORDS
 from ...kernels.cuda.xla import Settings
 from . import _cpu, _cuda
-from ._inputs import NAMES, as_pairs
+from ._inputs import KINDS, as_pairs
 
 Kind = tuple[tuple[int, ...], np.dtype]  # The shape and dtype that a result has for each entry.
 
@@ -52,7 +52,10 @@ class Call(NamedTuple):
         return as_pairs(np.array(columns, np.int64))
 
     def words(self) -> np.ndarray:
-        bound, name = np.float64(self.bound).view(np.int64), NAMES.index(self.values_name)
+        bound, name = (
+            np.float64(self.bound).view(np.int64),
+            [kind.name for kind in KINDS].index(self.values_name),
+        )
         words = math.prod(self.shape), self.option, self.limit, bound, name, len(self.fields)
         return as_pairs(np.array([*words, len(self.shape), *self.shape], np.int64))
 
@@ -99,9 +102,19 @@ def _run(call: Call, changed: int, kinds: tuple[Kind, ...], *operands: jax.Array
     return function(_settings.bind(call=call), *map(jax.lax.stop_gradient, operands))[: len(results)]
 
 
+def _raising_alike(*arguments: object) -> list[jax.Array]:
+    """`_run`. Once JAX has cached a short program, it raises a handler's error as a ValueError instead."""
+    try:
+        return _run(*arguments)
+    except ValueError as error:
+        if str(error).startswith("INVALID_ARGUMENT"):
+            raise jax.errors.JaxRuntimeError(str(error)) from None
+        raise
+
+
 def change(call: Call, state: Sequence[jax.Array], *operands: jax.Array) -> Sequence[jax.Array]:
     """Return `state` after a call that writes it. XLA does that in place if nothing needs the old one."""
-    return _run(call, len(state), (), *state, *operands) if math.prod(call.shape) else state
+    return _raising_alike(call, len(state), (), *state, *operands) if math.prod(call.shape) else state
 
 
 def compute(call: Call, dtypes: Sequence[type], *operands: jax.Array) -> list[jax.Array]:
@@ -113,5 +126,5 @@ def compute(call: Call, dtypes: Sequence[type], *operands: jax.Array) -> list[ja
     kinds += [(field.shape, field.dtype) for field in call.fields]
     if not math.prod(call.shape):
         return [jnp.zeros(call.shape + shape, dtype) for shape, dtype in kinds]
-    results = _run(call, 0, tuple(kinds), *operands)
+    results = _raising_alike(call, 0, tuple(kinds), *operands)
     return [result.reshape(call.shape + shape) for result, (shape, _) in zip(results, kinds, strict=True)]

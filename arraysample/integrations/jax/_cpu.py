@@ -12,11 +12,11 @@ import jax
 import llvmlite.binding
 import numpy as np
 
-from ..._checks.inputs import Bounds, index_error, no_mass_error, value_error
+from ..._checks.inputs import index_error, no_mass_error, value_error
 from ...kernels.cpu import xla
 from ...kernels.cpu import xla_frame as ffi
 from ...kernels.shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, OK
-from ._inputs import NAMES, beta_error
+from ._inputs import KINDS, beta_error
 
 TESTED = "0.6.2 to 0.12.2"  # JAX's versions.
 VERSIONS = ((0, 1), (0, 6))  # The oldest and the newest interface among those.
@@ -38,11 +38,12 @@ def _answer(frame: ctypes.Structure) -> None:
         if metadata.size >= ffi.Metadata.traits.offset + ffi.Metadata.traits.size:
             version = ffi.Api.from_address(frame.api).version if frame.api else None
             spoken = (version.major, version.minor) if version else VERSIONS[0]
-            metadata.version.major, metadata.version.minor, metadata.traits = *spoken, 0
+            metadata.version.major, metadata.version.minor = spoken
+            metadata.traits = 0
 
 
 def _array_at(address: int, count: int) -> np.ndarray:
-    return np.frombuffer((c_int64 * count).from_address(address), np.int64)
+    return np.frombuffer(ctypes.string_at(address, 8 * int(count)), np.int64)
 
 
 def _refusal(fault: int, settings_at: int, scratch_at: int) -> Exception:
@@ -57,7 +58,7 @@ def _refusal(fault: int, settings_at: int, scratch_at: int) -> Exception:
         return index_error(scratch[:count].reshape(shape), "indices", int(settings[ffi.LIMIT]))
     if fault == BAD_VALUE:
         return value_error(
-            values[:count].reshape(shape), Bounds(NAMES[settings[ffi.NAME]], 0.0, values.item(-1))
+            values[:count].reshape(shape), KINDS[settings[ffi.NAME]]._replace(high=values.item(-1))
         )
     return beta_error(values.item(0)) if fault == BAD_RANGE else no_mass_error()
 

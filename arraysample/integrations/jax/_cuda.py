@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..._arrays.tables import CUPY
+from ..._arrays.tables import Table
 from ..._devices.cuda.driver import Driver, Raw
 from ..._devices.cuda.faults import late_error
 from ..._devices.cuda.rows import RowStager
@@ -28,13 +28,29 @@ class Context(Protocol):
     stream: int
 
 
+class Buffer(Protocol):
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class _Xla(Table):
+    """XLA as the owner of a driver's stream, which it names anew in each callback."""
+
+    handle = 0
+
+    def stream(self, ordinal: int) -> int:
+        return self.handle
+
+
+_XLA = _Xla()
+
+
 @contextlib.contextmanager
 def _launching(ordinal: int, stream: int) -> Iterator[Launcher]:
     """Select a GPU and XLA's stream, and order that after the last use of the launcher's scratch."""
     with _lock:
-        launcher = _launchers.get(ordinal)
-        driver = launcher.driver if launcher else Driver(ordinal)
-        with driver.cupy.cuda.Device(ordinal), CUPY.wrap_stream(stream):
+        _XLA.handle, launcher = stream, _launchers.get(ordinal)
+        driver = launcher.driver if launcher else Driver(ordinal, _XLA)
+        with driver.select():
             driver.begin()
             try:
                 yield launcher or _launchers.setdefault(ordinal, Launcher(driver))
@@ -52,13 +68,12 @@ def _lane_of(array: Raw, lane: tuple[int, ...]) -> Raw:
 
 
 def launch(
-    name: str, settings: xla.Settings, context: Context, results: Sequence[object], *operands: object
+    name: str, settings: xla.Settings, context: Context, results: Sequence[Buffer], *operands: Buffer
 ) -> None:
     """Run a function of `kernels.cuda.xla` on each lane. The first operand is `settings` on the device."""
-    import cupy
-
-    given, out = ([cupy.asarray(buffer) for buffer in side] for side in (operands[1:], results))
-    with _launching(out[0].data.device_id, context.stream) as launcher:
+    with _launching(results[0].__dlpack_device__()[1], context.stream) as launcher:
+        # With another GPU selected, CuPy would copy these.
+        given, out = (list(map(launcher.driver.cupy.asarray, side)) for side in (operands[1:], results))
         for lane in np.ndindex(out[0].shape[:-1]):
             arrays = ([_lane_of(array, lane) for array in side] for side in (given, out))
             getattr(xla, name)(launcher, settings, *arrays)

@@ -75,7 +75,9 @@ class Items:
         )
         # The fields as the kernels copy them. XLA can describe only NumPy's own dtypes to CuPy.
         self.copied = tuple(
-            field._replace(dtype=same_size_integer(field.dtype)) if is_extension(field.dtype) else field
+            field._replace(dtype=np.dtype(same_size_integer(field.dtype)))
+            if is_extension(field.dtype)
+            else field
             for field in layout.fields
             if field.size
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from ...kernels.shared.priority import LAST_SERIAL
 from . import _cuda
 from ._inputs import as_pairs
 
-Device = str | jax.Device | None
+Device: TypeAlias = str | jax.Device | None
 Self = TypeVar("Self", bound="Pytree")
 
 
