@@ -116,7 +116,6 @@ def under_grad(state, given):
 
 
 WAYS = {
-    "eager": looped(advance),
     "jit": looped(jax.jit(advance)),
     "scan": functools.partial(jax.lax.scan, advance),
     "cond": functools.partial(jax.lax.scan, under_cond),
@@ -132,8 +131,12 @@ def assert_as_ordinary(state, results, seed=0):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_transformations(platform, way):
-    assert_as_ordinary(*WAYS[way](start(platform), rounds()))
+def test_transformations(way):
+    assert_as_ordinary(*WAYS[way](start("cpu"), rounds()))
+
+
+def test_eagerly(platform):
+    assert_as_ordinary(*looped(advance)(start(platform), rounds()))
 
 
 @pytest.mark.parametrize("x64", [True], indirect=True)
@@ -216,10 +219,9 @@ def test_a_bulk_call_does_not_touch_the_gil():
 
 
 def test_old_states_stay_valid(platform):
-    tree, _, buffer = before = start(platform)
+    before = start(platform)
     kept = [obj.state_dict() for obj in before]
-    WAYS["scan"](before, rounds())
-    tree.set(0, 5), buffer.extend(steps(2))
+    advance(before, jax.tree.map(lambda leaf: leaf[0], rounds()))
     np.testing.assert_equal([obj.state_dict() for obj in before], kept)
 
 

@@ -20,6 +20,7 @@ from tests.integrations.jax_support import (
     platform,
     refused,
 )
+from tests.support.helpers import run_python
 
 __all__ = ["on_the_cpu", "platform"]
 pytestmark = pytest.mark.needs("jax")
@@ -216,3 +217,16 @@ def test_the_probe_follows_no_pointer_in_a_frame_of_another_size(monkeypatch):
     _cpu._probe(ctypes.addressof(frame))
     with pytest.raises(RuntimeError, match="layout of its frame struct"):
         _cpu.check_interface(_cpu._seen)
+
+
+def test_python_can_exit_while_a_program_is_about_to_be_refused():
+    script = """
+import jax, jax.numpy as jnp
+from arraysample.integrations.jax import SumTree
+def run(tree, matrix):  # The product makes JAX take it for long, and so return before it has run.
+    step = lambda i, tree: tree.set(jnp.arange(64), 200_000.0 - i)
+    return jax.lax.fori_loop(0, 200_002, step, tree), matrix @ matrix
+jax.jit(run)(SumTree(64, device="cpu"), jnp.ones((99, 99)))
+print("left")
+"""
+    assert run_python("-c", script, JAX_PLATFORMS="cpu") == "left\n"

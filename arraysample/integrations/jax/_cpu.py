@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_int64, c_void_p, sizeof
 
 import jax
@@ -105,11 +106,18 @@ def _register(target: str, function: Callable[..., object]) -> None:
 @functools.cache
 def probe() -> dict[str, object]:
     """Have XLA call the probe, and return what that found."""
-    cpu = jax.local_devices(backend="cpu")[0]  # Only a backend that has started takes a handler at once.
+    devices = jax.local_devices(backend="cpu")  # Only a backend that has started takes a handler at once.
     _register("arraysample_probe", _probe)
     call = jax.jit(jax.ffi.ffi_call("arraysample_probe", jax.ShapeDtypeStruct(_PROBE.shape, _PROBE.dtype)))
-    with jax.core.eval_context(), jax.transfer_guard("allow"):
-        call(jax.device_put(_PROBE, cpu)).block_until_ready()
+
+    def run(devices: Sequence[jax.Device]) -> None:
+        with jax.core.eval_context(), jax.transfer_guard("allow"):
+            jax.block_until_ready([call(jax.device_put(_PROBE, device)) for device in devices])
+
+    run(devices[:1])
+    # JAX's own exit waits for running programs with the GIL held, and a refusal needs the GIL. A device runs
+    # its programs in order, so waiting for one more lets them finish first.
+    atexit.register(run, devices)
     return _seen
 
 
