@@ -100,7 +100,13 @@ def print_watching() -> None:
     """The difference is too small to see in a whole call, so it is timed apart and compared with one."""
     table = arraysample.AliasSampler(np.ones(1000), seed=0)
     names = {"table": table, "watched": Stream.from_seed(0), "unwatched": Unwatched.from_seed(0)}
-    calls = ("watched.for_draw()", "unwatched.for_draw()", "table.sample(1)", "table.sample(32)")
+    calls = (
+        "watched.for_draw()",
+        "unwatched.for_draw()",
+        "table.sample()",
+        "table.sample(1)",
+        "table.sample(32)",
+    )
     times = race({call: partial(timeit.Timer(call, globals=names).timeit, 1000) for call in calls})
     cost = (times[calls[0]] - times[calls[1]]) / 1000
     print_header("Looking out for a JAX trace, with JAX imported", ("Call", "Time", "Share", "Target"))

@@ -12,7 +12,7 @@ from ..shared.layout import BAD_RANGE, DEPTH, NO_MASS, OK
 from ..shared.power import float_of
 from ..shared.tree import Pointer, bad_value, root
 from .alias import sample_alias_all
-from .gather import _BLOCK, _LINE, _copy_values
+from .gather import _LINE, _copy_values
 from .intrinsics import pointer_at, prefetch, scratch, shifted
 from .journal import KEPT, RECORDS
 from .priority import draw_evenly, draw_weighted, update_all
@@ -37,6 +37,7 @@ from .xla_frame import (
 )
 
 _AT, _SIZE, _STRIDE, PLAN_WORDS = 0, 1, 5, 6  # In a column of `gather`'s plan.
+_BLOCK = 32  # Rows that are prefetched together.
 
 
 @shared

@@ -11,7 +11,6 @@ import ctypes
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 
-import numba
 import numpy as np
 from numba import types
 
@@ -175,7 +174,7 @@ def give(lane: Lane, numbers: Pointer, count: int) -> None:
             pointer_at(address, np.int64)[j] = integers[j]
 
 
-def compile_handler(body: Callable[[Lane, Pointer], int]) -> numba.core.ccallback.CFunc:
+def compile_handler(body: Callable[[Lane, Pointer], int]) -> types.CompileResultWAP:
     """Return the C function that runs `body(lane, settings)` on each lane, and reports its first fault.
 
     The symbol HOOK must be defined by now.
@@ -199,5 +198,6 @@ def compile_handler(body: Callable[[Lane, Pointer], int]) -> numba.core.ccallbac
         return error
 
     handler.__qualname__ = f"xla_{body.__name__}"
-    cached = kernel(handler).stats.cache_path is not None  # This also gives it a name that Numba can cache.
-    return numba.cfunc(types.int64(types.int64), cache=cached, error_model="numpy", _nrt=False)(handler)
+    entry = kernel(handler)
+    entry.targetoptions["no_cfunc_wrapper"] = False  # Entries for Python go without one.
+    return types.CompileResultWAP(entry.get_compile_result(types.int64(types.int64)))

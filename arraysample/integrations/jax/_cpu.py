@@ -6,7 +6,7 @@ import atexit
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import c_int64, c_void_p, sizeof
 
 import jax
@@ -99,7 +99,7 @@ def _probe(address: int) -> None:
     return None
 
 
-def _register(target: str, function: Callable[..., object]) -> None:
+def _register(target: str, function: object) -> None:
     jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(function), platform="cpu")
 
 
@@ -151,6 +151,6 @@ def target(name: str) -> str:
             check_interface(probe())
             llvmlite.binding.add_symbol(ffi.HOOK, ctypes.cast(_hook, c_void_p).value)
             handler = ffi.compile_handler(getattr(xla, name))
-            _register(f"arraysample_{name}", handler.ctypes)
+            _register(f"arraysample_{name}", c_void_p(handler.address))
             _handlers[name] = handler
     return f"arraysample_{name}"
