@@ -12,13 +12,12 @@ from ..kernels import cpu
 from ..kernels.cpu.jit import without_dispatch
 from ..kernels.shared.layout import DEPTH, OFFSETS, SUM, plan_tree
 
-_DIRECT = without_dispatch(
-    search=cpu.search, write=cpu.write, sample_one=cpu.sample_one, sample_one_alias=cpu.sample_one_alias
-)
+_SMALL_CALLS = ("search", "write", "sample_one", "sample_one_alias", "draw_slots", "update_slots", "gather")
+_DIRECT = without_dispatch(**{name: getattr(cpu, name) for name in _SMALL_CALLS})
 
 
 def small_call_kernels(backend: Backend) -> Any:
-    """Return the kernels that users call for one item at a time. They take only arrays from `backend`."""
+    """Return the kernels that users call for a few items at a time. They take only arrays from `backend`."""
     return _DIRECT if backend.kernels is cpu else backend.kernels
 
 

@@ -38,7 +38,7 @@ from ..kernels.shared.layout import (
     USED,
 )
 from ..kernels.shared.priority import LAST_SERIAL
-from .nodes import Nodes
+from .nodes import Nodes, small_call_kernels
 
 MOST_EXPONENT = 1000.0
 
@@ -77,6 +77,7 @@ class Policy:
 
     __slots__ = (
         "_first_words",
+        "_small",
         "backend",
         "bounds",
         "capacity",
@@ -93,6 +94,7 @@ class Policy:
 
     def __init__(self, backend: Backend, state: Mapping[str, Any], count: int, gaps: bool) -> None:
         self.backend, self.has_tree = backend, self.prioritized or gaps
+        self._small = small_call_kernels(backend)
         self.capacity = capacity = item_count(state["capacity"])
         alpha = real_number(state["alpha"], "alpha", MOST_EXPONENT) * self.prioritized
         eps = real_number(state["eps"], "eps", LARGEST)
@@ -244,10 +246,9 @@ class Prioritized(Policy):
         shape, count, width = shape_of(size)
         if type(beta) is not float or not 0.0 < beta <= MOST_EXPONENT:
             beta = real_number(beta, "beta", MOST_EXPONENT)
-        backend = self.backend
-        empty, strata = backend.empty, width if stratified is None or stratified else 0
+        empty, strata = self.backend.empty, width if stratified is None or stratified else 0
         indices, weights, stamps = empty(count, _INT64), empty(count, _FLOAT32), empty(count, _INT32)
-        if backend.kernels.draw_slots(
+        if self._small.draw_slots(
             self.nodes, self.meta, self.stamps, stream.for_draw(), strata, beta, indices, weights, stamps
         ):
             raise self.nothing_to_draw()
@@ -264,7 +265,7 @@ class Prioritized(Policy):
             raise index_error(indices, "indices", self.capacity)
 
     def update(self, indices: Raw, stamps: Raw, priorities: Raw) -> None:
-        update = self.backend.kernels.update_slots
+        update = self._small.update_slots
         if indices.ndim == 1 == priorities.ndim and len(indices) == len(priorities):
             fault = update(self.nodes, self.meta, self.stamps, indices, stamps, priorities)
         else:

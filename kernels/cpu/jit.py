@@ -84,7 +84,7 @@ def without_dispatch(**entries: Any) -> SimpleNamespace:
     """Return these entries as plain compiled functions, each for the argument types of its first call.
 
     That skips Numba's look at the arguments, which is half the time of a small call. Nothing checks them
-    afterwards, so every caller must pass the same types, and arrays that are contiguous, 1-D and aligned.
+    afterwards, so every caller must pass the same types, and arrays that are contiguous and aligned.
     """
 
     def first_call(name: str, *arguments: Any) -> Any:
