@@ -17,6 +17,7 @@ MODULES = {
     "arraysample": (),
     "arraysample.compat": ("torch",),
     "arraysample.integrations.torch": ("torch",),
+    "arraysample.integrations.jax": ("jax",),
     "arraysample.integrations.ray": ("ray",),
     "arraysample.integrations.sb3": ("stable_baselines3",),
     "arraysample.integrations.torchrl": ("torchrl",),
