@@ -132,5 +132,5 @@ def main() -> None:
         growth[capacity] = times["ours"]
     print(
         f"\nWith 100 times the capacity, a step that adds takes {growth[10**6] / growth[10**4]:.2f}× as long "
-        f"({duration(growth[10**6])} against {duration(growth[10**4])}). The target is far below 100×."
+        f"({duration(growth[10**6])} against {duration(growth[10**4])}). In proportion it would be 100×."
     )

@@ -57,7 +57,7 @@ def read(lane: Lane, settings: Pointer) -> int:
     """nodes, indices -> values."""
     count, (indices, values) = settings[ENTRIES], scratch_of(lane)
     take_indices(lane, 2, count, indices)
-    fault = read_all(operand(lane, 1, np.float64), settings[LIMIT], np.int64(-1), indices, count, values)
+    fault = read_all(operand(lane, 1, np.float64), settings[LIMIT], -1, indices, count, values)
     give(lane, values, count)
     return fault
 
@@ -83,7 +83,7 @@ def sample(lane: Lane, settings: Pointer) -> int:
     count, indices, stream = settings[ENTRIES], scratch_of(lane)[0], scratch(2, np.int64)
     nodes, meta = operand(lane, 1, np.float64), operand(lane, 2, np.int64)
     take_key(lane, 3, stream)
-    fault = sample_all(nodes, meta, stream, np.int64(0), settings[OPTION], count, indices)
+    fault = sample_all(nodes, meta, stream, 0, settings[OPTION], count, indices)
     give(lane, indices, count)
     return fault
 

@@ -139,19 +139,21 @@ def scratch_of(lane: Lane) -> tuple[Pointer, Pointer]:
 
 
 @shared
-def take_indices(lane: Lane, number: int, count: int, out: Pointer) -> None:
+def _widen(lane: Lane, number: int, count: int, out: Pointer, narrow: type, wide: type) -> None:
     buffer = _buffer(lane[0], _OPERANDS, number)
-    narrow, address = _dtype(buffer) == S32, _data(lane, buffer)
+    is_narrow, address = _dtype(buffer) == S32 or _dtype(buffer) == F32, _data(lane, buffer)
     for j in range(count):
-        out[j] = pointer_at(address, np.int32)[j] if narrow else pointer_at(address, np.int64)[j]
+        out[j] = pointer_at(address, narrow)[j] if is_narrow else pointer_at(address, wide)[j]
+
+
+@shared
+def take_indices(lane: Lane, number: int, count: int, out: Pointer) -> None:
+    _widen(lane, number, count, out, np.int32, np.int64)
 
 
 @shared
 def take_values(lane: Lane, number: int, count: int, out: Pointer) -> None:
-    buffer = _buffer(lane[0], _OPERANDS, number)
-    narrow, address = _dtype(buffer) == F32, _data(lane, buffer)
-    for j in range(count):
-        out[j] = pointer_at(address, np.float32)[j] if narrow else pointer_at(address, np.float64)[j]
+    _widen(lane, number, count, out, np.float32, np.float64)
 
 
 @shared
