@@ -23,8 +23,8 @@ def new_lock() -> Lock:
     For the same reason, a call that needs two locks must take the older first.
     """
     lock = Lock()
-    with _registry:
-        _locks[weakref.ref(lock, _locks.pop)] = None
+    # On one line, so that not even a debugger can raise between the store and the release.
+    with _registry: _locks[weakref.ref(lock, _locks.pop)] = None  # noqa: E701  # fmt: skip
     return lock
 
 

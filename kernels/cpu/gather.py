@@ -17,7 +17,7 @@ Array = np.ndarray
 BYTES_A_DRAW = 128  # Copying this much takes about as long as a draw.
 _BURST = 800  # Bytes prefetched between two rounds of copying. A longer burst would stall.
 _AHEAD = 3  # How many bursts the prefetches are ahead.
-_LINE = 64
+LINE = 64
 
 
 @kernel
@@ -67,7 +67,7 @@ def _copy_ends(
 
 
 @shared
-def _copy_values(out: Pointer, rows: Pointer, width: int, slots: Pointer, count: int, size: int) -> None:
+def copy_values(out: Pointer, rows: Pointer, width: int, slots: Pointer, count: int, size: int) -> None:
     if size == 1:
         _copy_ends(out, rows, width, slots, count, 1, 1)
     elif size == 4:
@@ -103,19 +103,19 @@ def gather(rows: Array, slots: Array, plan: Array, out: Array) -> None:
         while end < len(plan) and plan[end, 2] == first and plan[end, 3] == count and plan[end, 5] == width:
             low, high = min(low, plan[end, 0]), max(high, plan[end, 0] + plan[end, 1])
             end += 1
-        high = min(high, low + 8 * _LINE)  # The hardware takes over on a long row.
+        high = min(high, low + 8 * LINE)  # The hardware takes over on a long row.
         chosen = shifted(pointer(slots), first)
-        block = _BURST // (high - low + _LINE // 2)
+        block = _BURST // (high - low + LINE // 2)
         ahead = _AHEAD * block
         for start in range(-ahead, count, block):
             for j in range(start + ahead, min(start + ahead + block, count)):
-                for offset in range(low, high - 1, _LINE):
+                for offset in range(low, high - 1, LINE):
                     prefetch(store, chosen[j] * width + offset)
                 prefetch(store, chosen[j] * width + high - 1)
             for k in range(column, end if start >= 0 else column):
                 size = plan[k, 1]
                 target = shifted(pointer(out), plan[k, 4] + start * size)
-                _copy_values(
+                copy_values(
                     target,
                     shifted(store, plan[k, 0]),
                     width,

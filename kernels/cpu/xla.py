@@ -12,7 +12,7 @@ from ..shared.layout import BAD_RANGE, DEPTH, NO_MASS, OK
 from ..shared.power import float_of
 from ..shared.tree import Pointer, bad_value, root
 from .alias import sample_alias_all
-from .gather import _LINE, _copy_values
+from .gather import LINE, copy_values
 from .intrinsics import pointer_at, prefetch, scratch, shifted
 from .journal import KEPT, RECORDS
 from .priority import draw_evenly, draw_weighted, update_all
@@ -144,12 +144,12 @@ def _gather(lane: Lane, rows: Pointer, plan: Pointer, columns: int, slots: Point
             for j in range(size):
                 at = column[_AT] + chosen[j] * column[_STRIDE]
                 prefetch(rows, at)
-                prefetch(rows, at + min(column[_SIZE] - 1, _LINE))
+                prefetch(rows, at + min(column[_SIZE] - 1, LINE))
         for number in range(columns):
             column = shifted(plan, number * PLAN_WORDS)
             out = pointer_at(field_out(lane, 3 + number, count * column[_SIZE]), np.uint8)
             source, target = shifted(rows, column[_AT]), shifted(out, start * column[_SIZE])
-            _copy_values(target, source, column[_STRIDE], chosen, size, column[_SIZE])
+            copy_values(target, source, column[_STRIDE], chosen, size, column[_SIZE])
 
 
 @shared
