@@ -123,7 +123,7 @@ def test_a_barrier_that_some_threads_miss_is_caught():
         emulated_gpu(edit=planted("write", NO_BARRIER[0], skip)),
         pytest.raises(KernelError, match="divergent"),
     ):
-        SumTree(100, device="cuda")
+        SumTree.from_weights(np.ones(100), device="cuda")
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_barrier_that_some_threads_miss_is_caught():
 )
 def test_an_instruction_that_is_not_modelled_is_refused(line):
     with emulated_gpu(edit=planted("write", "ret;", line)), pytest.raises(NotImplementedError):
-        SumTree(100, device="cuda")
+        SumTree.from_weights(np.ones(100), device="cuda")
 
 
 def test_an_elementwise_kernel_is_bounds_checked():
