@@ -17,7 +17,7 @@ for source in dist/*.whl "git+file://$checkout"; do
     env/bin/pip install --quiet --no-compile --constraint "$checkout/requirements/run.txt" "$source"
     test "$(env/bin/pip freeze | cut -d= -f1 | cut -d' ' -f1 | xargs)" = "arraysample llvmlite numba numpy"
     package=$(env/bin/python -c "import arraysample, arraysample.compat; print(arraysample.__path__[0])")
-    test -f "$package/py.typed"
+    diff -r -x __pycache__ -x kernels "$checkout/arraysample" "$package"
     test ! -e "$package/../kernels"
     diff -r -x "*.sha256" "$checkout/kernels/cuda/ptx" "$package/kernels/cuda/ptx"
     env/bin/python -m arraysample

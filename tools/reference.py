@@ -93,10 +93,11 @@ def render() -> str:
     blocks = []
     described: dict[Any, str] = {}
     for module in map(importlib.import_module, (name for name in MODULES if name != "arraysample.compat")):
-        for name in module.__all__:
-            obj = getattr(module, name)
+        for public in module.__all__:
+            obj = getattr(module, public)
             prefix = "" if module.__name__ == "arraysample" else f"{module.__name__}."
-            blocks += [f"## {name}", f"`{prefix}{name}{signature(obj)}`", _text(obj)]
+            name = prefix.removeprefix("arraysample.integrations.") + public
+            blocks += [f"## {name}", f"`{prefix}{public}{signature(obj)}`", _text(obj)]
             shared: dict[str, list[str]] = {}
             for member_name, member in public_members(obj) if isinstance(obj, type) else ():
                 first = described.setdefault(member, name)
@@ -108,7 +109,8 @@ def render() -> str:
                     _text(member),
                 ]
             blocks += [
-                f"As in [{other}](#{other.lower()}): {', '.join(names)}." for other, names in shared.items()
+                f"As in [{other}](#{other.lower().replace('.', '')}): {', '.join(names)}."
+                for other, names in shared.items()
             ]
     return _INTRODUCTION + "\n" + "\n\n".join(blocks) + "\n"
 
