@@ -267,12 +267,7 @@ def final(item):
 @each_container
 @pytest.mark.parametrize("call", [written, final])
 def test_some_fields_of_a_buffer(call, kind):
-    item = items_of(kind)[1]
-    if kind not in PANDAS:
-        assert_holds(call(item), X[1], Y[1])
-    else:
-        with pytest.raises(TypeError, match=rf"{kind}.*(mapping|dict)"):
-            call(item)
+    assert_holds(call(items_of(kind)[1]), X[1], Y[1])
 
 
 @each("kind", [kind for kind in CONTAINERS if kind not in PANDAS], NEEDS.get)
