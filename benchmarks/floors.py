@@ -14,6 +14,7 @@ import numba
 import numpy as np
 
 from arraysample import AliasSampler, ReplayBuffer, SumTree
+from arraysample._samplers.nodes import small_call_kernels
 from arraysample.kernels import cpu
 from benchmarks import draws, replay, trees
 from benchmarks.timing import Fed, duration, print_header, race
@@ -74,25 +75,25 @@ def _tree_kernels(batch: int) -> Fed:
     nodes, out = SumTree.from_weights(trees.weights(MILLION))._state.nodes, np.empty(batch, np.int64)
 
     def step(targets: np.ndarray, values: np.ndarray) -> None:
-        cpu.search(nodes.values, nodes.meta, targets, out)
-        cpu.write(nodes.values, nodes.meta, out, values, 0.0, 2.0)
+        nodes.kernels.search(nodes.values, nodes.meta, targets, out)
+        nodes.kernels.write(nodes.values, nodes.meta, out, values, 0.0, 2.0)
 
     return Fed(step, trees.feed(MILLION, batch))
 
 
 def _replay_kernels(buffer: ReplayBuffer, batch: int) -> Fed:
     """Record the arguments that a public step gives its three kernels, and pass those again."""
-    with mock.patch.object(buffer._backend, "kernels", mock.Mock(wraps=cpu)) as kernels:
+    kernels = small_call_kernels(buffer._backend)
+    spies = {name: mock.Mock(wraps=getattr(cpu, name)) for name in ("draw_slots", "gather", "update_slots")}
+    with mock.patch.multiple(kernels, **spies):
         buffer.update(buffer.sample(batch, replay.BETA), np.ones(batch))
-    draw, gather, update = (
-        k.call_args.args for k in (kernels.draw_slots, kernels.gather, kernels.update_slots)
-    )
+    draw, gather, update = (spy.call_args.args for spy in spies.values())
     update = update[:-1]
 
     def step(priorities: np.ndarray) -> None:
-        cpu.draw_slots(*draw)
-        cpu.gather(*gather)
-        cpu.update_slots(*update, priorities)
+        kernels.draw_slots(*draw)
+        kernels.gather(*gather)
+        kernels.update_slots(*update, priorities)
 
     return Fed(step, lambda calls: zip(rng.random((calls, batch)) + 0.01))
 

@@ -61,5 +61,7 @@ def publish(section: str) -> None:
     print(f"\n{tables}", flush=True)
     page = PAGE.read_text(encoding="utf-8")
     for name, text in ((section, f"\n{tables}\n"), ("processor", processor())):
-        page = re.sub(f"(?<=<!-- {name} -->).*?(?=<!-- end -->)", lambda _, text=text: text, page, flags=re.S)
+        page = re.sub(
+            f"(?<=<!-- {name} -->).*?(?=<!-- end -->)", lambda _, text=text: text, page, count=1, flags=re.S
+        )
     PAGE.write_text(page, encoding="utf-8")
