@@ -134,22 +134,31 @@ def _box(handle: _Handle, value: Any, c: Any) -> Any:
     return sampler
 
 
-# Compiled code can raise only a class and its arguments. Called with those, each of these gives the plain
-# exception that Python code gets.
+class _Refusal(Exception):
+    """Compiled code can raise only a class and its arguments. Those give the plain exception."""
+
+    describe: ClassVar[Callable[..., Exception]]
+
+    def __new__(cls, *arguments: Any) -> Any:
+        # While another exception is being handled, Python calls the class once more, with its own result.
+        return arguments[0] if len(arguments) == 1 else cls.describe(*arguments)
 
 
-class _BadIndex(IndexError):
-    def __new__(cls, index: int, capacity: int) -> Any:
+class _BadIndex(_Refusal, IndexError):
+    @staticmethod
+    def describe(index: int, capacity: int) -> Exception:
         return describe_index("indices", index, "indices", capacity)
 
 
-class _BadWeight(ValueError):
-    def __new__(cls, value: float, capacity: int) -> Any:
+class _BadWeight(_Refusal, ValueError):
+    @staticmethod
+    def describe(value: float, capacity: int) -> Exception:
         return describe_value("values", value, weight_bounds("values", capacity))
 
 
-class _BadPrefixSum(ValueError):
-    def __new__(cls, value: float, total: float) -> Any:
+class _BadPrefixSum(_Refusal, ValueError):
+    @staticmethod
+    def describe(value: float, total: float) -> Exception:
         return describe_value("prefix_sums", value, PREFIX_SUMS._replace(high=total))
 
 

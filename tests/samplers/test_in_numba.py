@@ -91,7 +91,13 @@ def test_compiled_code_raises_what_python_raises(function, arguments):
         function.py_func(tree, *arguments)
     with pytest.raises(expected.type) as raised:
         function(tree, *arguments)
-    assert (type(raised.value), str(raised.value)) == (expected.type, str(expected.value))
+    try:
+        raise KeyError
+    except KeyError:  # Python builds the exception by another way while it handles one.
+        with pytest.raises(expected.type) as nested:
+            function(tree, *arguments)
+    for error in (raised.value, nested.value):
+        assert (type(error), str(error)) == (expected.type, str(expected.value))
     assert tree[:].tolist() == [1, 2, 3]
 
 
