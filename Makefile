@@ -12,8 +12,13 @@ CORE_TESTS = $(addprefix tests/,kernels/test_kernels.py samplers buffers arrays/
 demo: .venvs/run/ready
 	.venvs/run/bin/python -m arraysample $(ARGS)
 
+# Raising from a trace function corrupts the interpreter's record of the exception being handled, so the
+# test of interrupts gets a process of its own.
+INTERRUPTS = tests/contracts/test_interrupts.py
+
 test: .venvs/dev/ready
-	.venvs/dev/bin/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+	.venvs/dev/bin/python -m pytest -n $(JOBS) --dist loadfile --ignore $(INTERRUPTS) $(ARGS)
+	$(if $(ARGS),,.venvs/dev/bin/python -m pytest $(INTERRUPTS))
 
 lint: .venvs/dev/ready
 	.venvs/dev/bin/ruff check $(SOURCES)

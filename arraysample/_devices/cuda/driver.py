@@ -30,7 +30,6 @@ _WITH_STREAMS = [table for table in TABLES.values() if table.shows_stream]
 _functions: dict[tuple[int, str], Any] = {}  # By device and kernel name.
 # Events, each with objects whose memory a kernel may use until it is done.
 _parked: collections.deque[tuple[Any, object]] = collections.deque()
-_unparking = threading.Lock()
 _started = _forked = False
 
 
@@ -80,12 +79,11 @@ def _start() -> tuple[Any, int]:
 
 
 def _unpark() -> None:
-    if _parked and _unparking.acquire(blocking=False):
-        try:
-            while _parked and _parked[0][0].done:
-                _parked.popleft()
-        finally:
-            _unparking.release()
+    """It takes no lock, which an interrupt could leave held. Another thread may get to an entry first."""
+    if _parked:
+        with contextlib.suppress(IndexError, ValueError):
+            while (first := _parked[0])[0].done:
+                _parked.remove(first)
 
 
 class _Loans(threading.local):
