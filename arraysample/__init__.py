@@ -1,6 +1,7 @@
 """Fast, exact weighted sampling and batching for any array framework."""
 
 from . import _released
+from ._arrays.dynamo import keep_eager as _keep_eager
 from ._arrays.interop import convert
 from ._batching.bins import Bins
 from ._batching.collate.api import collate, collate_timesteps
@@ -51,4 +52,5 @@ __version__ = "0.2.0"
 
 for _name in __all__:  # So that what is stored names no private module.
     globals()[_name].__module__ = __name__
+_keep_eager(*map(globals().get, __all__))
 _released.keep_old_paths(globals())

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from .._arrays.dynamo import keep_eager as _keep_eager
 from ._collate import default_collate, default_decollate, diff_shape_collate, timestep_collate
 from ._packer import Packer
 from ._sum_tree import SumTree_tn
@@ -26,6 +27,7 @@ __all__ = [
 
 for _name in globals().keys() & __all__:  # So that what is stored names no private module.
     globals()[_name].__module__ = __name__
+    _keep_eager(globals()[_name])
 
 
 def __getattr__(name: str) -> type:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._arrays.dynamo import keep_eager
 from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.interop import convert
 from .._batching import packer as _packer
@@ -28,6 +29,9 @@ class _attribute:
 
     def __get__(self, packer: Packer | None, owner: type | None = None) -> Any:
         return self if packer is None else packer.__dict__.setdefault(self._name, self._compute(packer))
+
+
+keep_eager(_attribute)
 
 
 class Packer:

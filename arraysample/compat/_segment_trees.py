@@ -11,6 +11,7 @@ import torch
 
 from .._arrays.casts import changed
 from .._arrays.dtypes import as_dtype
+from .._arrays.dynamo import keep_eager
 from .._arrays.frameworks import ArrayLike
 from .._arrays.host import to_numpy
 from .._arrays.interop import hand_over
@@ -254,6 +255,7 @@ class MaxSegmentTree(SegmentTree):
 
 for _cls in (SegmentTree, SumSegmentTree, MinSegmentTree, MaxSegmentTree):
     _cls.__module__ = __package__  # So that what is stored names no private module.
+    keep_eager(_cls)
 
 
 def _too_wide(values: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.dynamo import keep_eager
 from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.host import to_numpy
 from .._arrays.native import place
@@ -137,6 +138,9 @@ class _Parents(Sequence):
             return np.full(len(nodes), self._tree.total)
         start, stop = (np.minimum(edge << (level + 1), len(self._tree)) for edge in (nodes, nodes + 1))
         return to_numpy(self._tree.reduce(start, stop))
+
+
+keep_eager(_Parents)
 
 
 def _default_device() -> str:
