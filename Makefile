@@ -2,7 +2,7 @@
 PYTHON ?= python3
 JOBS ?= 2
 SOURCES = arraysample kernels tests benchmarks examples tools
-CORE_TESTS = $(addprefix tests/,kernels/test_kernels.py samplers buffers arrays/test_interop.py \
+CORE_TESTS = $(addprefix tests/,kernels/test_kernels.py kernels/test_entries.py samplers buffers arrays/test_interop.py \
 	$(addprefix contracts/test_,state.py checkpoint.py streams.py memory.py released.py) \
 	$(addprefix batching/test_,collate.py collate_inverse.py packer.py sequences.py))
 

@@ -11,7 +11,6 @@ from ._batching.sequences import Packed, Padded, Sequences
 from ._buffers.replay import ReplayBuffer
 from ._buffers.trajectory import TrajectoryBuffer
 from ._checkpoint import attach, load, save
-from ._samplers import in_numba as _in_numba  # noqa: F401
 from ._samplers.alias import AliasSampler
 from ._samplers.choice import choice
 from ._samplers.graphs import GraphSampler

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import sys
 import time
 
 import numpy as np
 
 from . import AliasSampler, SumTree
 from ._cliffwalk import updates_to_solve
+from .kernels.cpu import KERNELS, loader
 
 _STATES = 10
 _SEEDS = 5
@@ -37,10 +39,23 @@ def _draws_per_second(sampler: SumTree | AliasSampler) -> float:
     return _MILLION / statistics.median(times)
 
 
+def _compile() -> None:
+    for number, (name, kernel) in enumerate(KERNELS.items(), 1):
+        line = f"Compiling kernel {number} of {len(KERNELS)}: {name}"
+        print(f"{line:<60}", end="\r" if sys.stdout.isatty() else "\n", flush=True)
+        if not loader.machine_code(kernel.function, kernel.work)[1]:
+            sys.exit("\nThe kernel could not be stored. Set NUMBA_CACHE_DIR to a writeable folder with room.")
+    print(f"{f'All {len(KERNELS)} kernels are in the cache.':<60}")
+
+
 def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m arraysample", description=__doc__)
     parser.add_argument("--device", default="cpu", help="cpu (default), cuda or cuda:N")
-    device = parser.parse_args().device
+    parser.add_argument("--compile", action="store_true", help="only fill the cache with every CPU kernel")
+    arguments = parser.parse_args()
+    if arguments.compile:
+        return _compile()
+    device = arguments.device
     print("The first run compiles the kernels, which takes a few seconds.\n", flush=True)
     weights = 1 / np.arange(1, _MILLION + 1)
     try:

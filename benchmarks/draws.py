@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 
-import numba
 import numpy as np
 import torch
 import vose
@@ -96,12 +96,12 @@ def _threads() -> None:
     )
 
     def draw(sampler: SumTree | AliasSampler, threads: int) -> np.ndarray:
-        numba.config.NUMBA_NUM_THREADS = threads  # Where the variable of that name ends up.
+        os.environ["NUMBA_NUM_THREADS"] = str(threads)
         try:
             sampler.reseed(0)
             return sampler.sample(10**7)
         finally:
-            numba.config.NUMBA_NUM_THREADS = 1
+            os.environ["NUMBA_NUM_THREADS"] = "1"
 
     weights = rng.random(MILLION)
     for sampler in (SumTree.from_weights(weights), AliasSampler(weights)):

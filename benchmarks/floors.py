@@ -14,8 +14,7 @@ import numba
 import numpy as np
 
 from arraysample import AliasSampler, ReplayBuffer, SumTree
-from arraysample._samplers.nodes import small_call_kernels
-from arraysample.kernels import cpu
+from arraysample.kernels.cpu import entries
 from benchmarks import draws, replay, trees
 from benchmarks.timing import Fed, duration, print_header, race
 
@@ -75,32 +74,33 @@ def _tree_kernels(batch: int) -> Fed:
     nodes, out = SumTree.from_weights(trees.weights(MILLION))._state.nodes, np.empty(batch, np.int64)
 
     def step(targets: np.ndarray, values: np.ndarray) -> None:
-        nodes.kernels.search(nodes.values, nodes.meta, targets, out)
-        nodes.kernels.write(nodes.values, nodes.meta, out, values, 0.0, 2.0)
+        entries.search(nodes.values, nodes.meta, targets, out)
+        entries.write(nodes.values, nodes.meta, out, values, 0.0, 2.0)
 
     return Fed(step, trees.feed(MILLION, batch))
 
 
 def _replay_kernels(buffer: ReplayBuffer, batch: int) -> Fed:
     """Record the arguments that a public step gives its three kernels, and pass those again."""
-    kernels = small_call_kernels(buffer._backend)
-    spies = {name: mock.Mock(wraps=getattr(cpu, name)) for name in ("draw_slots", "gather", "update_slots")}
-    with mock.patch.multiple(kernels, **spies):
+    spies = {
+        name: mock.Mock(wraps=getattr(entries, name)) for name in ("draw_slots", "gather", "update_slots")
+    }
+    with mock.patch.multiple(entries, **spies):
         buffer.update(buffer.sample(batch, replay.BETA), np.ones(batch))
     draw, gather, update = (spy.call_args.args for spy in spies.values())
     update = update[:-1]
 
     def step(priorities: np.ndarray) -> None:
-        kernels.draw_slots(*draw)
-        kernels.gather(*gather)
-        kernels.update_slots(*update, priorities)
+        entries.draw_slots(*draw)
+        entries.gather(*gather)
+        entries.update_slots(*update, priorities)
 
     return Fed(step, lambda calls: zip(rng.random((calls, batch)) + 0.01))
 
 
 def _alias_kernels(batch: int) -> Callable:
     state, out = AliasSampler(draws.zipf(MILLION))._state, np.empty(batch, np.int64)
-    return partial(cpu.sample_alias, state.table, state.stream.words, out)
+    return partial(entries.sample_alias, state.table, state.stream.words, out)
 
 
 def _print_split(

@@ -11,7 +11,8 @@ from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.native import checked_filler, reshape, spread, take
 from .._checks.arguments import Integer, item_count
 from .._checks.inputs import check_indices, host_integers
-from ..kernels.cpu.bins import COLUMNS, LENGTH, OWNER, START, best_fit, copy_runs, cut, sort_by
+from ..kernels.cpu import entries
+from ..kernels.cpu.bins import COLUMNS, LENGTH, OWNER, START
 from .lengths import Fill, checked_lengths, counted, flat_rows
 from .plans import offsets_of, ranges
 
@@ -134,7 +135,7 @@ class Bins:
         binned[...] = checked_filler(value, rows, "value")
         size = rows.itemsize * math.prod(rows.shape[1:])
         runs = layout.starts * size, layout.lengths * size, self._places() * size
-        copy_runs(rows.reshape(-1).view(np.uint8), *runs, binned.reshape(-1).view(np.uint8))
+        entries.copy_runs(rows.reshape(-1).view(np.uint8), *runs, binned.reshape(-1).view(np.uint8))
         return binned
 
     def unpack(self, binned: ArrayLike) -> Array:
@@ -189,17 +190,17 @@ def _fitted(lengths: np.ndarray, width: int, split: bool) -> _Layout:
     # Every row's number fits in int32, and a large plan's time goes into the memory that it touches.
     pieces, spare = np.empty((count, COLUMNS), np.int32), np.empty((count, COLUMNS), np.int32)
     keys, longest = np.empty(count, np.int32), min(longest, width)
-    cut(lengths, width, pieces)
+    entries.cut(lengths, width, pieces)
 
     # A radix sort by how much shorter than the longest a piece is. One pass serves the usual widths.
     for shift in range(0, longest.bit_length(), 16):
         np.subtract(longest, pieces[:, LENGTH], out=keys)
         keys >>= shift
         keys &= 0xFFFF
-        sort_by(keys, pieces, np.zeros(min(longest, 0xFFFF) + 2, np.int64), spare)
+        entries.sort_by(keys, pieces, np.zeros(min(longest, 0xFFFF) + 2, np.int64), spare)
         pieces, spare = spare, pieces
 
-    opened = best_fit(pieces, width, np.empty(count, np.int64), np.empty(count, np.int64), keys)
+    opened = entries.best_fit(pieces, width, keys)
     bounds = np.zeros(opened + 1, np.int64)
-    sort_by(keys, pieces, bounds, spare)
+    entries.sort_by(keys, pieces, bounds, spare)
     return _Layout(width, int(lengths.sum()), True, bounds, spare)

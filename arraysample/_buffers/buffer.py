@@ -152,6 +152,7 @@ class Buffer(PolicyMethods, Seeded):
             indices = backend.indices(
                 indices, "indices", self.capacity if self._state.ring.layout or self._layout() else 0
             )
+            backend.kernels.load("check_written")
         with backend.lock:
             ring = self._state.ring
             layout = ring.layout or ring.settle()
@@ -203,6 +204,7 @@ class Buffer(PolicyMethods, Seeded):
                 as in `add`.
         """
         backend, values = self._backend, named_values(values, "values")
+        backend.kernels.load("write_items")
         while True:
             policy, _, ring = self._state
             layout = ring.layout or self._layout()

@@ -22,7 +22,7 @@ from .._samplers.policies import Policy
 from .._state.container import PathLike, damage_as_value_error, read_index, write_index
 from .._state.stateful import State
 from .._state.stream import MOST_DRAWS, Stream
-from ..kernels.cpu import journal
+from ..kernels.cpu import entries, journal
 from ..kernels.shared.layout import COUNTER, HIGH
 from .files import STATUS, claiming, map_file, new_file
 from .layout import Layout
@@ -64,6 +64,17 @@ def _replaceable(arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
 
 def _places(layout: Layout) -> list[list[int]]:
     return [[field.at, field.stride] for field in layout.fields]
+
+
+def _load_kernels(policy: Policy, ring: Ring) -> None:
+    """Load what a repair, `add`, `sample` and `update` call. The rarer calls load their own.
+
+    Compiling takes seconds, for which no other process should have to wait at the lock.
+    """
+    entries.load("gather", *(["fill", "draw_slots"] if policy.has_tree else ["draw_uniform"]))
+    entries.load(*(["append_steps", "find_windows"] if isinstance(ring, StepRing) else ["append_items"]))
+    if policy.prioritized:
+        entries.load("update_slots")
 
 
 def _checking(path: Path) -> AbstractContextManager[None]:
@@ -127,6 +138,7 @@ class Folder(Memory):
     def join(self, state: Parts) -> Parts:
         """Return a state of this folder's settings with the files in place of its arrays, checked."""
         policy, _, ring = state
+        _load_kernels(policy, ring)
         arrays, own = self._arrays, _arrays_of(state)
         lock = policy.backend.lock = FileLock(policy.backend.lock, self.path / INDEX)
         # Where a file system cannot reserve space, the C library rewrites bytes. So nobody may write now.

@@ -14,7 +14,6 @@ from .._arrays.host import ALIGNMENT
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Field
 from .._devices.staged import StagedBackend
-from .._samplers.nodes import small_call_kernels
 from .._samplers.results import Batch
 from ..kernels.shared.trajectory import FROM_FUTURE, FROM_NEXT, FROM_STEP
 from .layout import Layout
@@ -47,11 +46,10 @@ def plan_gather(backend: Backend, parts: Sequence[Part]) -> Gather:
 class Gather:
     """Copies parts out of the rows, in one kernel call and into one allocation."""
 
-    __slots__ = ("_backend", "_kernels", "_outputs", "_plan", "_size")
+    __slots__ = ("_backend", "_outputs", "_plan", "_size")
 
     def __init__(self, backend: Backend, parts: Sequence[Part]) -> None:
         self._backend, self._outputs, self._size = backend, [], 0
-        self._kernels = small_call_kernels(backend)
         columns = []
         for field, first, shape in parts:
             columns.append((field.at, field.size, first, math.prod(shape), self._size, field.stride))
@@ -67,7 +65,7 @@ class Gather:
         """Return the `others`, which are fresh results of the same batch, and then the parts."""
         backend = self._backend
         memory, view = backend.empty(self._size, _BYTES), backend.view
-        self._kernels.gather(rows, slots, self._plan, memory)
+        backend.kernels.gather(rows, slots, self._plan, memory)
         results = list(map(backend.export, others))
         for export, shape, dtype, start in self._outputs:
             results.append(export(view(shape, dtype, memory, start)))
@@ -90,7 +88,7 @@ class RecordGather(Gather):
     def run(self, rows: Raw, slots: Raw, *others: Raw) -> Iterator[Array]:
         backend = self._backend
         memory = backend.empty(self._size, _BYTES)
-        self._kernels.gather(rows, slots, self._plan, memory)
+        backend.kernels.gather(rows, slots, self._plan, memory)
         views = self._split(np.ndarray((), self._record, memory))
         if self._exports is None:
             return iter(others + views)
@@ -115,7 +113,7 @@ class ShippedGather(Gather):
             outputs.append((backend.gpu.export, other.shape, other.dtype, size))
             size += round_up(other.nbytes)
         memory = backend.gpu.pinned(size)
-        self._kernels.gather(rows, slots, self._plan, memory[: self._size])
+        backend.kernels.gather(rows, slots, self._plan, memory[: self._size])
         for other, (_, shape, dtype, start) in zip(others, outputs, strict=True):
             np.ndarray(shape, dtype, memory, start)[...] = other
         shipped, view = backend.gpu.ship(memory), backend.gpu.view

@@ -192,6 +192,7 @@ class TrajectoryBuffer(Buffer):
         Args:
             env_ids: Distinct environments; by default all.
         """
+        self._backend.kernels.load("end_episodes")
         while True:
             seen = self._state.ring
             envs = seen.every_env if env_ids is None else self._chosen(env_ids, seen)

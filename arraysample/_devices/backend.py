@@ -32,7 +32,7 @@ class Backend(Protocol):
     device: str
     framework: Framework  # Resolved; None is the device's own.
     keeps_prefixes: bool  # Whether sum trees here keep running sums.
-    kernels: Any  # The functions of `kernels.cpu`.
+    kernels: Any  # `kernels.cpu.entries`, or the functions of the same names for a GPU.
     lock: Any
 
     def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> Raw:

@@ -13,7 +13,7 @@ from .._arrays.frameworks import Array, ArrayLike, Framework, table_for, table_o
 from .._arrays.host import aligned_empty, to_numpy
 from .._arrays.interop import hand_over
 from .._checks.inputs import Bounds, host_array, host_floats, host_integers
-from ..kernels import cpu
+from ..kernels.cpu import entries
 from .columns import ColumnStager
 from .locks import new_lock
 
@@ -38,7 +38,7 @@ class CpuBackend:
     def __init__(self, framework: Framework) -> None:
         self.device = "cpu"
         self.framework = framework
-        self.kernels: Any = cpu
+        self.kernels: Any = entries
         self.lock = new_lock()
         # Bound C functions rather than methods: a Python call is a tenth of a small draw.
         self.view: Callable[..., Any] = _ndarray

@@ -24,10 +24,10 @@ from .._checks.inputs import (
 from .._devices.backend import Backend, Device, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
-from ..kernels.cpu.alias_table import build_alias
+from ..kernels.cpu import entries
 from ..kernels.shared.layout import BAD_INDEX
 from .exclusions import exclusions
-from .nodes import Nodes, small_call_kernels
+from .nodes import InNumba, Nodes
 
 FINITE_WEIGHTS = Bounds("weights", 0.0, LARGEST)
 
@@ -54,16 +54,16 @@ def weight_vector(weights: ArrayLike) -> np.ndarray:
 class AliasState:
     """Weights with an alias table for each row. The first draw that needs a sum tree builds one."""
 
-    __slots__ = ("_tree", "kernels", "offsets", "size", "stream", "table", "total", "weights")
+    __slots__ = ("_tree", "offsets", "size", "stream", "table", "total", "weights")
 
     def __init__(self, backend: Backend, weights: np.ndarray, offsets: np.ndarray, stream: Stream) -> None:
         self.size = size = len(weights)
         kept = np.empty(size + 1)  # The kernels find the total after the weights.
         kept[:size] = weights
         table = aligned_empty(size, np.uint64)
-        self.total = kept[size] = build_alias(kept[:size], offsets, table)
+        self.total = kept[size] = entries.build_alias(kept[:size], offsets, table)
         self.weights, self.table, self.offsets = backend.put(kept), backend.put(table), backend.put(offsets)
-        self.stream, self.kernels = stream, small_call_kernels(backend)
+        self.stream = stream
         self._tree: Nodes | None = None
 
     def tree(self, backend: Backend) -> Nodes:
@@ -75,7 +75,7 @@ class AliasState:
         return {"weights": self.weights[: self.size], **self.stream.state()}
 
 
-class AliasSampler(Seeded):
+class AliasSampler(Seeded, InNumba):
     """Draws from fixed 1-D `weights` in O(1) each, within 2**-30 of them in total variation.
 
     Args:
@@ -160,7 +160,7 @@ class AliasSampler(Seeded):
         if size is None and exclude is None:
             with backend.lock:
                 state = self._state
-                return state.kernels.sample_one_alias(state.table, state.stream.for_draw())
+                return backend.kernels.sample_one_alias(state.table, state.stream.for_draw())
         shape, count, width = shape_of(1 if size is None else size)
         if exclude is not None:
             exclude = exclusions(backend, exclude, shape, self._state.size)

@@ -14,7 +14,7 @@ from .._checks.inputs import LARGEST, index_error
 from .._devices.backend import Backend, Device, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
-from ..kernels.cpu.alias_table import build_alias
+from ..kernels.cpu import entries
 from ..kernels.shared.layout import FAN_BITS
 from .sparse import Sparse, plain_tree, read_sparse, rows_of
 
@@ -44,7 +44,7 @@ class GraphState:
             bounds = (offsets >> FAN_BITS) + np.arange(len(offsets))
             masses = np.bincount((np.arange(len(values)) >> FAN_BITS) + rows, values, bounds[-1])
             table, totals = np.empty(len(masses), np.uint64), np.bincount(rows, values, self.size)
-            build_alias(masses, bounds, table)
+            entries.build_alias(masses, bounds, table)
         self.arrays = backend.put(offsets), backend.put(columns), weights, backend.put(table)
         self.totals = backend.put(totals)
 
@@ -118,10 +118,10 @@ class GraphSampler(Seeded):
             state, out = self._state, backend.empty(nodes.shape + shape, np.int64)
             kernels, stream = backend.kernels, state.stream.for_draw()
             if replace:
-                fault = kernels.sample_neighbours(*state.arrays, nodes.ravel(), stream, out.ravel())
+                fault = kernels.sample_neighbours(state.arrays, nodes.ravel(), stream, out.ravel())
             else:
                 fault = kernels.distinct_neighbours(
-                    *state.arrays, state.meta, nodes.ravel(), stream, width, out.ravel()
+                    state.arrays, state.meta, nodes.ravel(), stream, width, out.ravel()
                 )
             if fault:
                 raise index_error(nodes, "nodes", len(self), -1)
@@ -145,7 +145,7 @@ class GraphSampler(Seeded):
         with backend.lock:
             state, out = self._state, backend.empty((*starts.shape, length + 1), np.int64)
             if backend.kernels.walk_graph(
-                *state.arrays, state.totals, starts.ravel(), p, q, state.stream.for_draw(), out.ravel()
+                state.arrays, state.totals, starts.ravel(), p, q, state.stream.for_draw(), out.ravel()
             ):
                 raise index_error(starts, "starts", len(self), -1)
             return backend.export(out)

@@ -16,7 +16,7 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
-from numba.core.typing.typeof import Purpose
+from numba.core.imputils import lower_constant
 from numba.extending import (
     NativeValue,
     box,
@@ -27,7 +27,6 @@ from numba.extending import (
     overload_method,
     register_jitable,
     register_model,
-    typeof_impl,
     unbox,
 )
 
@@ -39,16 +38,17 @@ from .._checks.inputs import (
     no_mass_error,
     weight_bounds,
 )
-from ..kernels.cpu.jit import DIGEST
-from ..kernels.cpu.single import draw_item, draw_leaf, find_leaf, set_leaf
+from ..kernels.compiler.routines import Span, register
+from ..kernels.cpu.cache import SOURCES
+from ..kernels.cpu.single import find_leaf, sample_one, sample_one_alias, set_leaf
 from ..kernels.shared.tree import bad_index, bad_value, root
-from .alias import AliasSampler
-from .trees import SumTree
+
+register()
 
 Implementation = Callable[..., Any] | None
 
 # A type's name is in the key of a user's cache, so code that was compiled for other sources is not found.
-_VERSION = hashlib.sha256(DIGEST.encode() + Path(__file__).read_bytes()).hexdigest()[:12]
+_VERSION = hashlib.sha256(SOURCES + Path(__file__).read_bytes()).hexdigest()[:12]
 
 # These two options would otherwise be inherited. Without the runtime, a call counts no references.
 _METHOD = {"jit_options": {"fastmath": False, "_nrt": False, "forceinline": True}, "strict": False}
@@ -76,7 +76,7 @@ _TREE, _ALIAS = _TreeHandle("SumTree"), _AliasHandle("AliasSampler")
 class _Model(models.StructModel):
     def __init__(self, manager: Any, handle: _Handle) -> None:
         members = [("owner", types.MemInfoPointer(types.voidptr)), ("parts", types.pyobject)]
-        pointers = [(name, types.CPointer(dtype)) for name, dtype in handle.ARRAYS.items()]
+        pointers = [(name, Span(dtype)) for name, dtype in handle.ARRAYS.items()]
         super().__init__(manager, handle, [*members, ("length", types.int64), *pointers])
 
 
@@ -86,26 +86,28 @@ for _handle in (_TreeHandle, _AliasHandle):
         make_attribute_wrapper(_handle, _name, f"_{_name}")
 
 
-@typeof_impl.register(SumTree)
-@typeof_impl.register(AliasSampler)
-def _type_of(sampler: SumTree | AliasSampler, context: Any) -> _Handle:
+def type_of(sampler: Any) -> _Handle:
+    """Serve the classes' `_numba_type_`, which Numba asks for as it meets an object that it does not know."""
     name, device = type(sampler).__name__, sampler._backend.device
     if device != "cpu":
         raise TypeError(f'This {name} is on {device}, and numba.njit runs on the CPU. Pass its to("cpu").')
-    if context.purpose == Purpose.constant:
-        raise TypingError(f"Numba would freeze a global {name} into the code. Pass it as an argument.")
-    return _TREE if isinstance(sampler, SumTree) else _ALIAS
+    return _TREE if sampler._KIND == "SumTree" else _ALIAS
 
 
-def _parts(sampler: SumTree | AliasSampler) -> tuple[Any, ...]:
-    """Return the object, its arrays, its length, and the address of each array."""
-    state: Any = sampler._state
-    if isinstance(sampler, SumTree):
+@lower_constant(_Handle)
+def _refuse_global(_context: Any, _builder: Any, _handle: _Handle, sampler: Any) -> None:
+    raise TypingError(f"Numba would freeze a global {sampler._KIND} into the code. Pass it as an argument.")
+
+
+def _parts(sampler: Any) -> tuple[Any, ...]:
+    """Return the object, its arrays, its length, and the address and length of each array."""
+    state = sampler._state
+    if sampler._KIND == "SumTree":
         length, arrays = state.nodes.capacity, [state.nodes.values, state.nodes.meta]
     else:
         length, arrays = state.size, [state.table]
     arrays.append(state.stream.for_draw())
-    return sampler, arrays, length, *(array.ctypes.data for array in arrays)
+    return sampler, arrays, length, *(word for array in arrays for word in (array.ctypes.data, array.size))
 
 
 @unbox(_Handle)
@@ -119,9 +121,13 @@ def _unbox(handle: _Handle, sampler: Any, c: Any) -> NativeValue:
         native.parts = parts
         native.owner = api.nrt_meminfo_new_from_pyobject(cgutils.get_null_value(cgutils.voidptr_t), parts)
         native.length = api.long_as_longlong(api.tuple_getitem(parts, 2))
-        for position, (name, dtype) in enumerate(handle.ARRAYS.items(), 3):
-            address = api.long_as_voidptr(api.tuple_getitem(parts, position))
-            setattr(native, name, builder.bitcast(address, c.context.get_value_type(types.CPointer(dtype))))
+        for number, (name, dtype) in enumerate(handle.ARRAYS.items()):
+            span = cgutils.create_struct_proxy(Span(dtype))(c.context, builder)
+            address, span.length = (
+                api.long_as_longlong(api.tuple_getitem(parts, 2 * number + k)) for k in (3, 4)
+            )
+            span.start = builder.inttoptr(address, span.start.type)
+            setattr(native, name, span._getvalue())
         api.decref(parts)
     return NativeValue(native._getvalue(), is_error=cgutils.is_null(builder, parts))
 
@@ -197,7 +203,7 @@ def _len(sampler: types.Type) -> Implementation:
 
 @overload_method(_AliasHandle, "sample", **_METHOD)
 def _sample_alias(_handle: _Handle) -> Implementation:
-    return lambda table: draw_item(table._table, table._length, table._stream)
+    return lambda table: sample_one_alias(table._table, table._stream)
 
 
 @overload_attribute(_TreeHandle, "total", **_METHOD)
@@ -208,7 +214,7 @@ def _total(_handle: _Handle) -> Implementation:
 @overload_method(_TreeHandle, "sample", **_METHOD)
 def _sample_tree(_handle: _Handle) -> Implementation:
     def sample(tree: Any) -> int:
-        leaf = draw_leaf(tree._nodes, tree._meta, tree._stream)
+        leaf = sample_one(tree._nodes, tree._meta, tree._stream)
         if leaf < 0:
             raise ValueError(_NO_MASS)
         return leaf

@@ -15,7 +15,7 @@ from .._checks.negatives import too_few_negatives
 from .._devices.backend import Backend, Device, Raw, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
-from ..kernels.cpu.negatives import fill_buckets
+from ..kernels.cpu import entries
 from ..kernels.shared.layout import BAD_INDEX, COUNTER
 from ..kernels.shared.negatives import BUCKET, LOAD_BITS
 from ..kernels.shared.sparse import EMPTY
@@ -50,7 +50,7 @@ class NegativeState:
 
         buckets = aligned_empty(((len(columns) >> LOAD_BITS) + height) * BUCKET, np.int32)
         buckets.fill(EMPTY)
-        fill_buckets(offsets, columns, buckets)
+        entries.fill_buckets(offsets, columns, buckets)
         self.rows = backend.put(offsets), backend.put(columns), backend.put(buckets)
 
         items = plain_tree(backend, self.alias.weights[: len(vector)])
@@ -62,7 +62,7 @@ class NegativeState:
 
         lost = np.diff(np.append(0, (vector > 0)[columns].cumsum())[offsets])
         self.drawable = backend.put((np.count_nonzero(vector) - lost).astype(np.int64))
-        self.arrays = (self.alias.table, *self.rows, *items, *gaps, self.drawable)
+        self.arrays = (self.alias.table, self.rows, (*items, *gaps), self.drawable)
 
 
 class NegativeSampler(Seeded):
@@ -139,9 +139,8 @@ class NegativeSampler(Seeded):
             state, out = self._state, backend.empty(rows.shape + shape, np.int64)
             stream = state.stream.for_draw()
             counter = stream.item(COUNTER)
-            fault = backend.kernels.sample_negatives(
-                state.arrays, rows.ravel(), stream, count, needed, out.ravel()
-            )
+            draw = backend.kernels.distinct_negatives if needed > 1 else backend.kernels.sample_negatives
+            fault = draw(state.arrays, rows.ravel(), stream, count, needed, out.ravel())
             if fault:
                 stream[COUNTER] = counter  # A GPU moves it before it knows of the fault.
                 raise (
@@ -174,7 +173,7 @@ class NegativeSampler(Seeded):
             state, out = self._state, backend.empty(items.shape, np.float64)
             weights, size = state.alias.weights, state.alias.size
             fault = backend.kernels.read_negatives(
-                *state.rows, weights, size, state.left, rows.ravel(), items.ravel(), out.ravel()
+                state.rows, weights, size, state.left, rows.ravel(), items.ravel(), out.ravel()
             )
             if fault:
                 raise index_error(

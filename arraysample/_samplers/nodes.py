@@ -2,29 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .._checks.inputs import Bounds, value_error
 from .._devices.backend import Backend, Raw
-from ..kernels import cpu
-from ..kernels.cpu.jit import without_dispatch
 from ..kernels.shared.layout import DEPTH, OFFSETS, SUM, plan_tree
 
-_SMALL_CALLS = ("search", "write", "sample_one", "sample_one_alias", "draw_slots", "update_slots", "gather")
-_DIRECT = without_dispatch(**{name: getattr(cpu, name) for name in _SMALL_CALLS})
 
+class InNumba:
+    """A class that users' `numba.njit` functions can take. Only they make it import Numba."""
 
-def small_call_kernels(backend: Backend) -> Any:
-    """Return the kernels that users call for a few items at a time. They take only arrays from `backend`."""
-    return _DIRECT if backend.kernels is cpu else backend.kernels
+    __slots__ = ()
+
+    @property
+    def _numba_type_(self) -> object:
+        from .in_numba import type_of
+
+        return type_of(self)
 
 
 class Nodes:
     """`values` and `meta` are the kernels' `nodes` and `meta`; `root` is the root's place in `values`."""
 
-    __slots__ = ("capacity", "kernels", "meta", "root", "values")
+    __slots__ = ("capacity", "meta", "root", "values")
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Nodes:
         meta, length = plan_tree(capacity, op, prefixes and backend.keeps_prefixes and op == SUM, least)
         for word, value in (words or {}).items():
             meta[word] = value
-        self.capacity, self.kernels = capacity, small_call_kernels(backend)
+        self.capacity = capacity
         self.root = int(meta[OFFSETS + meta[DEPTH]])
         with backend.lock:
             self.meta = backend.put(meta)

@@ -24,7 +24,7 @@ from .._checks.inputs import (
 from .._devices.backend import Backend, Raw, values_for
 from .._state.stateful import State, stored_array
 from .._state.stream import Stream
-from ..kernels.cpu.priority import find_masses
+from ..kernels.cpu import entries
 from ..kernels.shared.layout import (
     ALPHA,
     BAD_INDEX,
@@ -38,7 +38,7 @@ from ..kernels.shared.layout import (
     USED,
 )
 from ..kernels.shared.priority import LAST_SERIAL
-from .nodes import Nodes, small_call_kernels
+from .nodes import Nodes
 
 MOST_EXPONENT = 1000.0
 
@@ -77,7 +77,6 @@ class Policy:
 
     __slots__ = (
         "_first_words",
-        "_small",
         "backend",
         "bounds",
         "capacity",
@@ -94,7 +93,6 @@ class Policy:
 
     def __init__(self, backend: Backend, state: Mapping[str, Any], count: int, gaps: bool) -> None:
         self.backend, self.has_tree = backend, self.prioritized or gaps
-        self._small = small_call_kernels(backend)
         self.capacity = capacity = item_count(state["capacity"])
         alpha = real_number(state["alpha"], "alpha", MOST_EXPONENT) * self.prioritized
         eps = real_number(state["eps"], "eps", LARGEST)
@@ -248,7 +246,7 @@ class Prioritized(Policy):
             beta = real_number(beta, "beta", MOST_EXPONENT)
         empty, strata = self.backend.empty, width if stratified is None or stratified else 0
         indices, weights, stamps = empty(count, _INT64), empty(count, _FLOAT32), empty(count, _INT32)
-        if self._small.draw_slots(
+        if self.backend.kernels.draw_slots(
             self.nodes, self.meta, self.stamps, stream.for_draw(), strata, beta, indices, weights, stamps
         ):
             raise self.nothing_to_draw()
@@ -265,7 +263,7 @@ class Prioritized(Policy):
             raise index_error(indices, "indices", self.capacity)
 
     def update(self, indices: Raw, stamps: Raw, priorities: Raw) -> None:
-        update = self._small.update_slots
+        update = self.backend.kernels.update_slots
         if indices.ndim == 1 == priorities.ndim and len(indices) == len(priorities):
             fault = update(self.nodes, self.meta, self.stamps, indices, stamps, priorities)
         else:
@@ -296,6 +294,6 @@ class Prioritized(Policy):
             )
         meta, masses = np.array(backend.get(self.meta)), np.empty(self.capacity)
         meta[ALPHA] = _bits(alpha)
-        find_masses(meta, np.require(priorities, requirements="W"), masses)
+        entries.find_masses(meta, priorities, masses)
         masses[backend.get(self.stamps) == 0] = 0
         return self.rebuilt(self.capacity, alpha=alpha, masses=masses)

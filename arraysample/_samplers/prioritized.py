@@ -69,6 +69,7 @@ class PolicyMethods:
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
+        self._backend.kernels.load("read_slots", "find_masses")
         with self._backend.lock:
             self._adopt(
                 self._state._replace(policy=self._state.policy.with_priorities("alpha").rescaled(alpha))
@@ -113,6 +114,7 @@ class PolicyMethods:
         """
         backend = self._backend
         indices = backend.indices(indices, "indices", self.capacity)
+        backend.kernels.load("read_slots")
         with backend.lock:
             return backend.export(self._state.policy.read(indices, False))
 
@@ -127,6 +129,7 @@ class PolicyMethods:
         """
         backend = self._backend
         indices = backend.indices(indices, "indices", self.capacity)
+        backend.kernels.load("read_slots")
         with backend.lock:
             return backend.export(self._state.policy.with_priorities("priorities").priorities(indices))
 

@@ -24,7 +24,7 @@ from .._devices.backend import Backend, Device, Raw, broadcast, open_backend, va
 from .._state.stateful import Seeded, State, Stateful, stored_array
 from .._state.stream import Seed, Stream
 from ..kernels.shared.layout import BAD_INDEX, MAX, MIN, NO_MASS, NONZERO, SUM
-from .nodes import Nodes
+from .nodes import InNumba, Nodes
 
 _INT64 = np.dtype(np.int64)
 
@@ -100,7 +100,7 @@ class Tree(Stateful):
             flat_values = values_for(backend, values, indices.shape, "values").ravel()
         with backend.lock:
             nodes = self._state.nodes
-            fault = nodes.kernels.write(
+            fault = backend.kernels.write(
                 nodes.values, nodes.meta, flat_indices, flat_values, bounds.low, bounds.high
             )
         if fault:
@@ -212,7 +212,7 @@ class MaxTree(_ExtremeTree):
         return self._root()
 
 
-class SumTree(Tree, Seeded):
+class SumTree(Tree, Seeded, InNumba):
     """Weights that change: `capacity` of them, all 0 at first, with O(log n) updates and draws.
 
     Every sum is recomputed from its children in float64, so it depends on the weights alone.
@@ -287,11 +287,7 @@ class SumTree(Tree, Seeded):
         with backend.lock:
             nodes = self._state.nodes
             out = backend.empty(targets.shape, _INT64)
-            if out.ndim == 1:
-                fault = nodes.kernels.search(nodes.values, nodes.meta, targets, out)
-            else:
-                fault = nodes.kernels.search(nodes.values, nodes.meta, targets.ravel(), out.ravel())
-            if fault:
+            if fault := backend.kernels.search(nodes.values, nodes.meta, targets, out):
                 if fault == NO_MASS:
                     raise no_mass_error()
                 raise value_error(targets, PREFIX_SUMS._replace(high=self.total))
@@ -321,7 +317,7 @@ class SumTree(Tree, Seeded):
         if size is None:
             with backend.lock:
                 nodes, _, stream = self._state
-                item = nodes.kernels.sample_one(nodes.values, nodes.meta, stream.for_draw())
+                item = backend.kernels.sample_one(nodes.values, nodes.meta, stream.for_draw())
             if item < 0:
                 raise no_mass_error()
             return item

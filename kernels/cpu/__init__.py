@@ -1,45 +1,11 @@
 """The CPU kernels. They take contiguous arrays, write into their outputs and return a fault code."""
 
-from .alias import sample_alias, sample_excluding, sample_ranges, sample_rows
-from .gather import check_written, find_windows, gather
-from .graph import distinct_neighbours, sample_neighbours
-from .negatives import read_negatives, sample_negatives
-from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
-from .random_walks import walk_graph
-from .ring import append_items, append_steps, end_episodes, write_items
-from .single import sample_one, sample_one_alias
-from .tree import fill, read, reduce, sample, sample_distinct, search, write
+import importlib
+import pkgutil
 
-__all__ = [
-    "add_slots",
-    "append_items",
-    "append_steps",
-    "check_written",
-    "distinct_neighbours",
-    "draw_slots",
-    "draw_uniform",
-    "end_episodes",
-    "fill",
-    "find_windows",
-    "gather",
-    "read",
-    "read_negatives",
-    "read_slots",
-    "reduce",
-    "remove_slots",
-    "sample",
-    "sample_alias",
-    "sample_distinct",
-    "sample_excluding",
-    "sample_negatives",
-    "sample_neighbours",
-    "sample_one",
-    "sample_one_alias",
-    "sample_ranges",
-    "sample_rows",
-    "search",
-    "update_slots",
-    "walk_graph",
-    "write",
-    "write_items",
-]
+from .jit import KERNELS, entries
+
+__all__ = ["KERNELS", "entries"]
+
+for _module in pkgutil.iter_modules(__path__):  # Each adds its own to KERNELS.
+    importlib.import_module(f"{__name__}.{_module.name}")

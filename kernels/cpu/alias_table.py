@@ -7,11 +7,10 @@ import numpy as np
 from ..shared import shared
 from ..shared.layout import FAN, SUM
 from ..shared.philox import HALF, LOW
+from ..shared.signatures import Floats, Ints, Ints32, Mutable, Words
 from ..shared.tree import Pointer, group_value
-from .intrinsics import begin_work, end_work, pointer, shifted
-from .jit import kernel, routine
-
-Array = np.ndarray
+from .intrinsics import shifted
+from .jit import kernel
 
 _SLOT = np.uint64(2**32)  # One slot's mass, in the units of a threshold.
 _TINY = 2.0**-900
@@ -75,27 +74,14 @@ def _build_row(weights: Pointer, size: int, total: float, table: Pointer, order:
         table[order[j]] = np.uint64(order[j])
 
 
-@routine
-def build_all(weights: Pointer, offsets: Pointer, rows: int, table: Pointer, order: Pointer) -> float:
-    """`order` is scratch, with an int32 for each weight of the longest row."""
+@kernel("weights", scratch=lambda offsets: [np.diff(offsets).max(initial=0)])
+def build_alias(weights: Floats, offsets: Ints, table: Mutable[Words], order: Mutable[Ints32]) -> float:
+    """Fill `table` for each row of valid weights, and return their sum, which must be finite."""
     grand_total = 0.0
-    for row in range(rows):
+    for row in range(len(offsets) - 1):
         start, size = offsets[row], offsets[row + 1] - offsets[row]
         own = shifted(weights, start)
         total = _total(own, size)
         _build_row(own, size, total, shifted(table, start), order)
         grand_total += total
     return grand_total
-
-
-@kernel
-def _build(weights: Array, offsets: Array, table: Array, order: Array) -> float:
-    caller = begin_work(len(weights))
-    total = build_all(pointer(weights), pointer(offsets), len(offsets) - 1, pointer(table), pointer(order))
-    end_work(caller)
-    return total
-
-
-def build_alias(weights: Array, offsets: Array, table: Array) -> float:
-    """Fill the uint64 `table` for each row of valid weights, and return their sum, which must be finite."""
-    return _build(weights, offsets, table, np.empty(np.diff(offsets).max(initial=0), np.int32))

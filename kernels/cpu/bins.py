@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
-from .intrinsics import begin_work, end_work
+from ..shared.signatures import Bytes, Ints, Ints32, Mutable
+from ..shared.tree import Pointer
+from .intrinsics import copy_bytes, shifted
 from .jit import kernel, routine
-
-Array = np.ndarray
 
 # A piece is a line of a table: its first flat row, its number of rows and its sequence.
 START, LENGTH, OWNER, COLUMNS = range(4)
 # An open bin is one integer: its free space above its number. So bins compare by space, and then by age.
 _SHIFT = 32
 _NUMBER = (1 << _SHIFT) - 1
-_BYTES_PER_DRAW = 64  # Copying so many takes about as long as a draw, the unit of `begin_work`.
+_BYTES_PER_DRAW = 64  # Copying so many takes about as long as a draw.
 
 
 @routine
-def _push(heap: Array, size: int, key: int) -> None:
+def _push(heap: Pointer, size: int, key: int) -> None:
     """Add `key` to a max-heap that holds `size` keys."""
     at = size
     while at > 0 and heap[(at - 1) >> 1] < key:
@@ -28,7 +28,7 @@ def _push(heap: Array, size: int, key: int) -> None:
 
 
 @routine
-def _pop(heap: Array, size: int) -> int:
+def _pop(heap: Pointer, size: int) -> int:
     """Remove and return the largest key of a max-heap, which then holds `size` keys."""
     largest, key, at, child = heap[0], heap[size], 0, 1
     while child < size:
@@ -41,51 +41,52 @@ def _pop(heap: Array, size: int) -> int:
     return largest
 
 
-@kernel
-def cut(lengths: Array, width: int, pieces: Array) -> None:
+@kernel()
+def cut(lengths: Ints, width: int, pieces: Mutable[Ints32]) -> None:
     """Cut sequences into full pieces and remainders."""
-    piece = start = 0
+    at = start = 0
     for sequence in range(len(lengths)):
         end = start + lengths[sequence]
         while start < end:
             length = min(end - start, width)
-            pieces[piece, START], pieces[piece, LENGTH], pieces[piece, OWNER] = start, length, sequence
+            pieces[at + START], pieces[at + LENGTH], pieces[at + OWNER] = start, length, sequence
             start += length
-            piece += 1
+            at += COLUMNS
 
 
-@kernel
-def sort_by(keys: Array, pieces: Array, bounds: Array, result: Array) -> None:
+@kernel()
+def sort_by(keys: Ints32, pieces: Ints32, bounds: Mutable[Ints], result: Mutable[Ints32]) -> None:
     """Write the pieces to `result` by rising key, with ties in order, and each key's range to `bounds`.
 
     `bounds` is all zeros, and two longer than the largest key. Moving whole pieces reads memory in order,
     which sorting their indices and then gathering them would not.
     """
-    for key in keys:
-        bounds[key] += 1
+    for piece in range(len(keys)):
+        bounds[keys[piece]] += 1
     for key in range(1, len(bounds)):
         bounds[key] += bounds[key - 1]
     for piece in range(len(keys) - 1, -1, -1):
         place = bounds[keys[piece]] = bounds[keys[piece]] - 1
         for column in range(COLUMNS):
-            result[place, column] = pieces[piece, column]
+            result[place * COLUMNS + column] = pieces[piece * COLUMNS + column]
 
 
-@kernel
-def best_fit(pieces: Array, width: int, roomy: Array, tight: Array, bins: Array) -> int:
+@kernel("bins", scratch=lambda bins: [bins.size] * 2)
+def best_fit(
+    pieces: Ints32, width: int, bins: Mutable[Ints32], roomy: Mutable[Ints], tight: Mutable[Ints]
+) -> int:
     """Put each piece in the fullest bin that has room, the oldest among equals, or else in a new one.
 
     The lengths fall, and are from 1 to `width`. Each piece's bin is written to `bins`, and the number of
-    bins is returned. The other two arrays are scratch space of the same size.
+    bins is returned.
 
     Bins too full for the current length wait in the heap `tight`. As the lengths fall they leave it, most
     space first, and each has less space than all that left before. So the bins with room form a stack,
     `roomy`, with the best on top, and no table as long as `width` is needed.
     """
-    caller = begin_work(len(pieces))
     opened = stacked = waiting = 0
-    for piece in range(len(pieces)):
-        needed = np.int64(pieces[piece, LENGTH]) << _SHIFT
+    for piece in range(len(bins)):
+        needed = np.int64(pieces[piece * COLUMNS + LENGTH]) << _SHIFT
         while waiting and tight[0] >= needed:
             waiting -= 1
             roomy[stacked] = _pop(tight, waiting)
@@ -100,19 +101,14 @@ def best_fit(pieces: Array, width: int, roomy: Array, tight: Array, bins: Array)
         if key >= needed:
             roomy[stacked] = key
             stacked += 1
-        elif key >> _SHIFT >= pieces[-1, LENGTH]:  # With less space than the shortest piece, a bin is done.
+        elif key >> _SHIFT >= pieces[len(pieces) - COLUMNS + LENGTH]:  # Or not even the shortest fits.
             _push(tight, waiting, key)
             waiting += 1
-    end_work(caller)
     return opened
 
 
-@kernel
-def copy_runs(source: Array, starts: Array, sizes: Array, places: Array, target: Array) -> None:
+@kernel(lambda target: len(target) // _BYTES_PER_DRAW)
+def copy_runs(source: Bytes, starts: Ints, sizes: Ints, places: Ints, target: Mutable[Bytes]) -> None:
     """Copy `sizes[i]` bytes from `starts[i]` in `source` to `places[i]` in `target`, for every i."""
-    caller = begin_work(len(target) // _BYTES_PER_DRAW)
     for run in range(len(sizes)):
-        theirs, ours = source[starts[run] :], target[places[run] :]
-        for byte in range(sizes[run]):
-            ours[byte] = theirs[byte]
-    end_work(caller)
+        copy_bytes(shifted(target, places[run]), shifted(source, starts[run]), sizes[run])

@@ -2,56 +2,51 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ..shared import shared
 from ..shared.layout import BAD_INDEX, OK
 from ..shared.ring import unwritten
+from ..shared.signatures import Bytes, Ints, Mutable
 from ..shared.trajectory import LINE_WORDS, follow_line, steps_of
 from ..shared.tree import Pointer
-from .intrinsics import begin_work, copy_bytes, end_work, pointer, prefetch, shifted
+from .intrinsics import copy_bytes, prefetch, shifted
 from .jit import kernel
-
-Array = np.ndarray
 
 BYTES_A_DRAW = 128  # Copying this much takes about as long as a draw.
 _BURST = 800  # Bytes prefetched between two rounds of copying. A longer burst would stall.
 _AHEAD = 3  # How many bursts the prefetches are ahead.
 LINE = 64
+_AT, _SIZE, _FIRST, _COUNT, _START, _STRIDE, _WORDS = range(7)  # A column of `gather`'s plan.
 
 
-@kernel
+@kernel(lambda slots: len(slots) // 4)
 def find_windows(
-    marks: Array,
-    written: Array,
-    rules: Array,
-    lines: Array,
+    marks: Ints,
+    written: Ints,
+    rules: Ints,
+    lines: Ints,
     key: int,
     counter: int,
-    indices: Array,
-    slots: Array,
-    masks: Array,
-    steps: Array,
+    indices: Ints,
+    slots: Mutable[Ints],
+    masks: Mutable[Bytes],
+    steps: Mutable[Ints],
 ) -> None:
     """For steps that were drawn from `counter` on, fill `steps`, and follow each of `lines`."""
-    caller = begin_work(len(slots) // 4)
-    ring, drawn = (pointer(rules), pointer(marks), pointer(written)), pointer(indices)
     for j in range(len(indices)):
-        steps[j] = steps_of(pointer(rules), pointer(marks), drawn[j])
-    for number in range(len(lines)):
-        line = shifted(pointer(lines), number * LINE_WORDS)
+        steps[j] = steps_of(rules, marks, indices[j])
+    for at in range(0, len(lines), LINE_WORDS):
+        line = shifted(lines, at)
         for j in range(len(indices)):
-            follow_line(ring, line, j, drawn[j], key, counter, (pointer(slots), pointer(masks)))
-    end_work(caller)
+            follow_line((rules, marks, written), line, j, indices[j], key, counter, (slots, masks))
 
 
-@kernel
-def check_written(written: Array, capacity: int, indices: Array, slots: Array) -> int:
+@kernel()
+def check_written(written: Ints, capacity: int, indices: Ints, slots: Mutable[Ints]) -> int:
     """Copy `indices` to `slots`, and refuse any that the ring has not written."""
     bad = False
     for j in range(len(indices)):
         slots[j] = indices[j]
-        bad |= unwritten(pointer(written), len(written), capacity, slots[j])
+        bad |= unwritten(written, len(written), capacity, slots[j])
     return BAD_INDEX if bad else OK
 
 
@@ -85,43 +80,45 @@ def copy_values(out: Pointer, rows: Pointer, width: int, slots: Pointer, count: 
             copy_bytes(shifted(out, j * size), shifted(rows, slots[j] * width), size)
 
 
-@kernel
-def gather(rows: Array, slots: Array, plan: Array, out: Array) -> None:
+@kernel(lambda out: len(out) // BYTES_A_DRAW)
+def gather(rows: Bytes, slots: Ints, plan: Ints, out: Mutable[Bytes]) -> None:
     """Copy columns into the uint8 `out`, each column contiguous.
 
     A column of `plan` is six int64: where slot 0 has it in `rows`, and its size; the first entry of `slots`
     that it reads, and how many; where it starts in `out`; and the distance between slots in `rows`. Starts
     are rising multiples of 64, and so is `len(out)`.
     """
-    store = pointer(rows)
-    caller = begin_work(len(out) // BYTES_A_DRAW)
     column = 0
     while column < len(plan):
         # Neighbouring columns that read the same rows go together, so each row is fetched once.
-        first, count, width = plan[column, 2], plan[column, 3], plan[column, 5]
-        low, high, end = plan[column, 0], plan[column, 0], column
-        while end < len(plan) and plan[end, 2] == first and plan[end, 3] == count and plan[end, 5] == width:
-            low, high = min(low, plan[end, 0]), max(high, plan[end, 0] + plan[end, 1])
-            end += 1
+        first, count, width = plan[column + _FIRST], plan[column + _COUNT], plan[column + _STRIDE]
+        low, high, end = plan[column + _AT], plan[column + _AT], column
+        while (
+            end < len(plan)
+            and plan[end + _FIRST] == first
+            and plan[end + _COUNT] == count
+            and plan[end + _STRIDE] == width
+        ):
+            low, high = min(low, plan[end + _AT]), max(high, plan[end + _AT] + plan[end + _SIZE])
+            end += _WORDS
         high = min(high, low + 8 * LINE)  # The hardware takes over on a long row.
-        chosen = shifted(pointer(slots), first)
+        chosen = shifted(slots, first)
         block = _BURST // (high - low + LINE // 2)
         ahead = _AHEAD * block
         for start in range(-ahead, count, block):
             for j in range(start + ahead, min(start + ahead + block, count)):
                 for offset in range(low, high - 1, LINE):
-                    prefetch(store, chosen[j] * width + offset)
-                prefetch(store, chosen[j] * width + high - 1)
-            for k in range(column, end if start >= 0 else column):
-                size = plan[k, 1]
-                target = shifted(pointer(out), plan[k, 4] + start * size)
+                    prefetch(rows, chosen[j] * width + offset)
+                prefetch(rows, chosen[j] * width + high - 1)
+            for k in range(column, end if start >= 0 else column, _WORDS):
+                size = plan[k + _SIZE]
+                target = shifted(out, plan[k + _START] + start * size)
                 copy_values(
                     target,
-                    shifted(store, plan[k, 0]),
+                    shifted(rows, plan[k + _AT]),
                     width,
                     shifted(chosen, start),
                     min(block, count - start),
                     size,
                 )
         column = end
-    end_work(caller)

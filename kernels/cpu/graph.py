@@ -20,24 +20,26 @@ from ..shared.graph import (
     table_entry,
 )
 from ..shared.layout import BAD_INDEX, COUNTER, KEY, OK
+from ..shared.signatures import Floats, Ints, Ints32, Mutable, Words
 from ..shared.tree import Pointer
-from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
+from .intrinsics import prefetch, scratch, shifted
 from .jit import kernel, routine
 from .walk import AHEAD, CHUNK
 
-Array = np.ndarray
+Edges = tuple[Ints, Ints32, Floats, Words]  # `offsets`, `columns`, `weights` and `table`.
 
 
 @shared
-def as_graph(offsets: Array, columns: Array, weights: Array, table: Array) -> tuple:
-    return pointer(offsets), pointer(columns), pointer(weights), pointer(table), len(table) > 0
+def as_graph(edges: Edges) -> tuple:
+    offsets, columns, weights, table = edges
+    return offsets, columns, weights, table, len(table) > 0
 
 
 @shared
-def any_bad_node(nodes: Array, offsets: Array) -> bool:
+def any_bad_node(nodes: Pointer, edges: Edges) -> bool:
     bad = False
     for j in range(len(nodes)):
-        bad |= bad_node(nodes[j], len(offsets) - 1)
+        bad |= bad_node(nodes[j], len(edges[0]) - 1)
     return bad
 
 
@@ -74,85 +76,53 @@ def propose_all(graph: tuple, key: int, lanes: tuple, count: int, found: Pointer
         found[j] = columns[edges[j]] if starts[j] < stops[j] else -1
 
 
-@routine
-def draw_neighbours(
-    graph: tuple, given: Pointer, count: int, width: int, key: int, counter: int, out: Pointer
-) -> None:
-    nodes, counters, attempts = scratch(CHUNK, np.int64), scratch(CHUNK, np.int64), scratch(CHUNK, np.int64)
+@kernel("out")
+def sample_neighbours(edges: Edges, nodes: Ints, stream: Mutable[Ints], out: Mutable[Ints]) -> int:
+    """Draw as many neighbours of each of `nodes`, with replacement."""
+    if any_bad_node(nodes, edges):
+        return BAD_INDEX
+    graph, width, key, counter = as_graph(edges), len(out) // max(len(nodes), 1), stream[KEY], stream[COUNTER]
+    sources, counters, attempts = scratch(CHUNK, np.int64), scratch(CHUNK, np.int64), scratch(CHUNK, np.int64)
     spares = scratch(CHUNK, np.float64)
     row = column = 0
-    for start in range(0, count * width, CHUNK):
-        size = min(CHUNK, count * width - start)
+    for start in range(0, len(out), CHUNK):
+        size = min(CHUNK, len(out) - start)
         for j in range(size):
-            nodes[j], counters[j], attempts[j] = given[row], counter + start + j, 0
+            sources[j], counters[j], attempts[j] = nodes[row], counter + start + j, 0
             column += 1
             if column == width:
-                prefetch(graph[0], given[min(row + AHEAD, count - 1)])
+                prefetch(graph[0], nodes[min(row + AHEAD, len(nodes) - 1)])
                 row, column = row + 1, 0
-        propose_all(graph, key, (nodes, counters, attempts), size, shifted(out, start), spares)
-
-
-@kernel
-def sample_neighbours(
-    offsets: Array, columns: Array, weights: Array, table: Array, nodes: Array, stream: Array, out: Array
-) -> int:
-    """Draw as many neighbours of each of `nodes`, with replacement."""
-    if any_bad_node(nodes, offsets):
-        return BAD_INDEX
-    caller = begin_work(len(out))
-    graph, width = as_graph(offsets, columns, weights, table), len(out) // max(len(nodes), 1)
-    draw_neighbours(graph, pointer(nodes), len(nodes), width, stream[KEY], stream[COUNTER], pointer(out))
+        propose_all(graph, key, (sources, counters, attempts), size, shifted(out, start), spares)
     stream[COUNTER] += len(out)
-    end_work(caller)
     return OK
 
 
-@kernel
-def _distinct_neighbours(
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    table: Array,
-    meta: Array,
-    nodes: Array,
-    stream: Array,
+@kernel(
+    lambda edges, out: len(out) * (8 if len(edges[3]) else 1),
+    scratch=lambda edges, width: distinct_scratch(edges[1].size, edges[3].size > 0, width),
+)
+def distinct_neighbours(
+    edges: Edges,
+    meta: Ints,
+    nodes: Ints,
+    stream: Mutable[Ints],
     width: int,
-    out: Array,
-    sums: Array,
-    links: Array,
+    out: Mutable[Ints],
+    sums: Mutable[Floats],
+    links: Mutable[Ints],
 ) -> int:
-    if any_bad_node(nodes, offsets):
+    """`sample_neighbours`, where every run of `width` is drawn without replacement."""
+    if any_bad_node(nodes, edges):
         return BAD_INDEX
-    caller = begin_work(len(out) * (8 if len(table) else 1))
-    graph, own = as_graph(offsets, columns, weights, table), (pointer(sums), pointer(links))
-    result, key, counter = pointer(out), stream[KEY], stream[COUNTER]
+    graph, own, key, counter = as_graph(edges), (sums, links), stream[KEY], stream[COUNTER]
     per_node = len(out) // max(len(nodes), 1)
     for k in range(len(nodes)):
         prefetch(graph[0], nodes[min(k + AHEAD, len(nodes) - 1)])
         for first in range(k * per_node, (k + 1) * per_node, max(width, 1)):
-            distinct_edges(
-                graph, pointer(meta), own, nodes[k], key, counter + first, shifted(result, first), width
-            )
+            distinct_edges(graph, meta, own, nodes[k], key, counter + first, shifted(out, first), width)
     for j in range(len(out)):
-        prefetch(graph[1], result[min(j + CHUNK, len(out) - 1)])
-        result[j] = graph[1][result[j]] if result[j] >= 0 else -1
+        prefetch(graph[1], out[min(j + CHUNK, len(out) - 1)])
+        out[j] = graph[1][out[j]] if out[j] >= 0 else -1
     stream[COUNTER] += len(out)
-    end_work(caller)
     return OK
-
-
-def distinct_neighbours(
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    table: Array,
-    meta: Array,
-    nodes: Array,
-    stream: Array,
-    width: int,
-    out: Array,
-) -> int:
-    """`sample_neighbours`, where every run of `width` is drawn without replacement."""
-    sums, links = distinct_scratch(len(columns), len(table) > 0, width)
-    own = np.empty(sums), np.empty(links, np.int64)
-    return _distinct_neighbours(offsets, columns, weights, table, meta, nodes, stream, width, out, *own)

@@ -1,178 +1,103 @@
-"""The few machine-level operations that Numba has no spelling for."""
+"""The few machine-level operations that Numba has no spelling for.
+
+In compiled code an array is a pair: a pointer, and the length that `len` gives.
+"""
 
 from __future__ import annotations
 
-import platform
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 from ..shared.layout import FAN
+from ..shared.tree import Pointer
+from .jit import intrinsic
 
-# Work, in draws, from which a kernel lets other threads run. Winning the GIL back from a busy thread
-# takes milliseconds, so short calls keep it.
-BULK = 32_768
+Builder = Any  # An `ir.IRBuilder`.
+Constant = Any  # An int that is known when the code is compiled.
 
-_X86 = platform.machine().lower() in ("x86_64", "amd64")
-_FLUSH = 0x8040  # The bits of its control register that take denormal inputs and results for zero.
-_CALLER = types.Tuple((types.voidptr, types.int32))  # The thread state, if released, and that register.
-
-_BYTES = ir.IntType(8).as_pointer()
-_I32 = ir.IntType(32)
-_I64 = ir.IntType(64)
+I32, I64 = ir.IntType(32), ir.IntType(64)
 
 
-def _call(builder: Any, name: str, returns: Any, arguments: list[Any]) -> Any:
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+def place(builder: Builder, array: Pointer, index: Any = 0, kind: Any = None) -> Any:
+    """Return a pointer to `array[index]`, or to a `kind` of value that begins there."""
+    element = builder.gep(builder.extract_value(array, 0), [I64(index) if type(index) is int else index])
+    return builder.bitcast(element, kind.as_pointer()) if kind else element
 
 
-@intrinsic
-def pointer(_typing: Any, array: Any) -> Any:
-    """The start of a contiguous array. Indexing it has no wrap-around test, as on the GPU."""
-    if array.layout != "C":
-        return None
+def broadcast(builder: Builder, value: Any, count: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, count)(None))
 
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return context.make_array(array)(context, builder, arguments[0]).data
 
-    return types.CPointer(array.dtype)(array), generate
+def _array(builder: Builder, start: Any, length: Any) -> Any:
+    pair = ir.LiteralStructType([start.type, I64])(ir.Undefined)
+    return builder.insert_value(builder.insert_value(pair, start, 0), length, 1)
 
 
 @intrinsic
-def pointer_at(_typing: Any, _address: Any, dtype: Any) -> Any:
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_data_type(dtype.dtype).as_pointer())
-
-    return types.CPointer(dtype.dtype)(types.int64, dtype), generate
+def pointer_at(builder: Builder, address: int, dtype: Any) -> Pointer:
+    """An array whose length is unknown, and given as 0."""
+    return _array(builder, builder.inttoptr(address, dtype.as_pointer()), I64(0))
 
 
 @intrinsic
-def address_of(_typing: Any, start: Any) -> Any:
-    return types.int64(start), lambda _context, builder, _signature, a: builder.ptrtoint(a[0], _I64)
+def address_of(builder: Builder, array: Pointer) -> int:
+    return builder.ptrtoint(place(builder, array), I64)
 
 
 @intrinsic
-def in_order(_typing: Any) -> Any:
+def shifted(builder: Builder, array: Pointer, count: int) -> Pointer:
+    """`array[count:]`."""
+    return _array(builder, place(builder, array, count), builder.sub(builder.extract_value(array, 1), count))
+
+
+@intrinsic
+def first(builder: Builder, array: Pointer, count: int) -> Pointer:
+    """`array[:count]`."""
+    return builder.insert_value(array, count, 1)
+
+
+@intrinsic
+def scratch(builder: Builder, count: Constant, dtype: Any) -> Pointer:
+    """Uninitialised elements on the caller's stack."""
+    with builder.goto_entry_block():
+        memory = builder.alloca(dtype, count)
+    memory.align = 64
+    return _array(builder, memory, I64(count))
+
+
+@intrinsic
+def in_order(builder: Builder) -> None:
     """Keep the compiler from moving a store across this point."""
-
-    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
-        builder.fence("seq_cst", "singlethread")
-        return context.get_dummy_value()
-
-    return types.void(), generate
+    builder.fence("seq_cst", "singlethread")
 
 
 @intrinsic
-def shifted(_typing: Any, start: Any, _count: Any) -> Any:
-    """The pointer `count` elements after `start`."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.gep(arguments[0], [arguments[1]])
-
-    return start(start, types.int64), generate
-
-
-@intrinsic(prefer_literal=True)
-def scratch(_typing: Any, count: Any, dtype: Any) -> Any:
-    """A constant number of uninitialised elements on the caller's stack."""
-
-    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
-        memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), count.literal_value)
-        memory.align = 64
-        return memory
-
-    return types.CPointer(dtype.dtype)(count, dtype), generate
+def prefetch(builder: Builder, array: Pointer, index: int) -> None:
+    """Start loading the cache line of `array[index]`. Any address is safe."""
+    address = place(builder, array, index, ir.IntType(8))
+    kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+    builder.call(function, [address, I32(0), I32(3), I32(1)])
 
 
 @intrinsic
-def prefetch(_typing: Any, start: Any, _index: Any) -> Any:
-    """Start loading the cache line of `start[index]`. Any address is safe."""
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), _BYTES)
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, _I32(0), _I32(3), _I32(1)])
-        return context.get_dummy_value()
-
-    return types.void(start, types.int64), generate
-
-
-@intrinsic
-def count_at_most(_typing: Any, start: Any, _first: Any, _bound: Any) -> Any:
-    """How many of the FAN floats from `start[first]` are at most `bound`."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        # In two halves, since AVX2 is slow to join the results of two comparisons.
-        half = FAN // 2
-        vector = ir.VectorType(ir.DoubleType(), half)
-        address = builder.bitcast(builder.gep(arguments[0], [arguments[1]]), vector.as_pointer())
-        bound = builder.insert_element(vector(ir.Undefined), arguments[2], _I32(0))
-        bounds = builder.shuffle_vector(bound, bound, ir.VectorType(_I32, half)(None))
-        counts = []
-        for number in range(2):
-            passed = builder.fcmp_ordered(
-                "<=", builder.load(builder.gep(address, [_I32(number)]), align=8), bounds
-            )
-            counts.append(builder.ctpop(builder.zext(builder.bitcast(passed, ir.IntType(half)), _I64)))
-        return builder.add(*counts)
-
-    return types.int64(start, types.int64, types.float64), generate
+def count_at_most(builder: Builder, array: Pointer, first: int, bound: float) -> int:
+    """How many of the FAN floats from `array[first]` are at most `bound`."""
+    # In two halves, since AVX2 is slow to join the results of two comparisons.
+    half = FAN // 2
+    bounds = broadcast(builder, bound, half)
+    counts, halves = [], place(builder, array, first, bounds.type)
+    for number in range(2):
+        passed = builder.fcmp_ordered("<=", builder.load(builder.gep(halves, [I32(number)]), align=8), bounds)
+        counts.append(builder.ctpop(builder.zext(builder.bitcast(passed, ir.IntType(half)), I64)))
+    return builder.add(*counts)
 
 
 @intrinsic
-def copy_bytes(_typing: Any, target: Any, source: Any, _count: Any) -> Any:
+def copy_bytes(builder: Builder, target: Pointer, source: Pointer, count: int) -> None:
     """`memcpy`. A constant count becomes plain loads and stores."""
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        cgutils.raw_memcpy(builder, *arguments, 1)
-        return context.get_dummy_value()
-
-    return types.void(target, source, types.int64), generate
-
-
-def _set_float_mode(builder: Any, caller: Any, mode: Any) -> None:
-    """Load `mode` into x86's control register, if the `caller`'s mode flushes denormals."""
-    with builder.if_then(
-        builder.icmp_unsigned("!=", builder.and_(caller, _I32(_FLUSH)), _I32(0)), likely=False
-    ):
-        word = cgutils.alloca_once_value(builder, mode)
-        _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), [builder.bitcast(word, _BYTES)])
-
-
-@intrinsic
-def begin_work(_typing: Any, _work: Any) -> Any:
-    """Let go of the GIL if `work` is bulk, and stop flushing denormals to zero, as JAX's threads do.
-
-    Every path from here must pass the result to `end_work`.
-    """
-
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        state, word = (
-            cgutils.alloca_once_value(builder, _BYTES(None)),
-            cgutils.alloca_once_value(builder, _I32(0)),
-        )
-        with builder.if_then(builder.icmp_signed(">=", arguments[0], _I64(BULK)), likely=False):
-            builder.store(_call(builder, "PyEval_SaveThread", _BYTES, []), state)
-        if _X86:
-            _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), [builder.bitcast(word, _BYTES)])
-            mode = builder.load(word)
-            _set_float_mode(builder, mode, builder.and_(mode, _I32(~_FLUSH)))
-        return context.make_tuple(builder, _CALLER, [builder.load(state), builder.load(word)])
-
-    return _CALLER(types.int64), generate
-
-
-@intrinsic
-def end_work(_typing: Any, _caller: Any) -> Any:
-    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        state, mode = cgutils.unpack_tuple(builder, arguments[0])
-        if _X86:
-            _set_float_mode(builder, mode, mode)
-        with builder.if_then(cgutils.is_not_null(builder, state), likely=False):
-            _call(builder, "PyEval_RestoreThread", ir.VoidType(), [state])
-        return context.get_dummy_value()
-
-    return types.void(_CALLER), generate
+    ends = [place(builder, array, 0, ir.IntType(8)) for array in (target, source)]
+    function = builder.module.declare_intrinsic("llvm.memcpy", [ends[0].type, ends[1].type, I64])
+    builder.call(function, [*ends, count, ir.IntType(1)(0)])

@@ -1,101 +1,110 @@
-"""How every CPU kernel is compiled and cached."""
+"""The decorators that declare CPU code, and the entries through which Python calls it."""
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import os
-import pickle
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from types import SimpleNamespace
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numba
-from numba.core import caching, serialize
-from numba.core.compiler import CompileResult
-from numba.core.compiler_lock import global_compiler_lock
+import numpy as np
 
-from ..shared.compiler import OPTIONS, Function, part
+from ..shared import DECLARED, Function
+from ..shared.signatures import parameters_of
+from . import loader, pool
 
-# A fork waits for a compilation in another thread, or the child would inherit the compiler's lock held. A
-# call takes its object's lock first, and so must a fork. Hooks run last registered first, so this module
-# has to be imported before the one that registers the objects' locks.
-if hasattr(os, "register_at_fork"):
-    _release = global_compiler_lock.release
-    os.register_at_fork(
-        before=global_compiler_lock.acquire, after_in_parent=_release, after_in_child=_release
-    )
-
-
-def _digest_sources() -> str:
-    kernels = Path(__file__).resolve().parent.parent
-    sources = sorted([*kernels.glob("shared/*.py"), *kernels.glob("cpu/*.py")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
-DIGEST = _digest_sources()
-
-
-class _Checksummed(caching.CompileResultCacheImpl):
-    """Damaged machine code would crash the process, so each entry carries its digest."""
-
-    def reduce(self, result: CompileResult) -> tuple[bytes, bytes]:
-        data = serialize.dumps(super().reduce(result))
-        return hashlib.sha256(data).digest(), data
-
-    def rebuild(self, context: Any, payload: tuple[bytes, bytes]) -> CompileResult:
-        digest, data = payload
-        if hashlib.sha256(data).digest() != digest:
-            raise ValueError("A cached kernel is damaged.")
-        return super().rebuild(context, pickle.loads(data))
-
-
-class _Cache(caching.FunctionCache):
-    """A cache that cannot fail a call: what cannot be read is compiled afresh, and saved if possible."""
-
-    _impl_class = _Checksummed
-
-    def load_overload(self, signature: Any, context: Any) -> CompileResult | None:
-        try:
-            return super().load_overload(signature, context)
-        except Exception:  # Unpickling a damaged file can raise almost anything.
-            with contextlib.suppress(OSError):
-                self.flush()  # Saving reads the index, so that must be whole again.
-            return None
-
-    def save_overload(self, signature: Any, result: CompileResult) -> None:
-        with contextlib.suppress(Exception):
-            super().save_overload(signature, result)
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile an entry point on its first call, and keep the result on disk if there is a place."""
-    # Numba's cache watches only the function's own file; the name makes it watch all it may call.
-    function.__qualname__ += f"_{DIGEST}"
-    entry = numba.njit(**OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # No writable cache folder.
-        entry._cache = _Cache(function)
-    return entry
-
-
-def without_dispatch(**entries: Any) -> SimpleNamespace:
-    """Return these entries as plain compiled functions, each for the argument types of its first call.
-
-    That skips Numba's look at the arguments, which is half the time of a small call. Nothing checks them
-    afterwards, so every caller must pass the same types, and arrays that are contiguous and aligned.
-    """
-
-    def first_call(name: str, *arguments: Any) -> Any:
-        function = entries[name].compile(tuple(map(numba.typeof, arguments)))
-        setattr(functions, name, function)
-        return function(*arguments)
-
-    functions = SimpleNamespace(**{name: partial(first_call, name) for name in entries})
-    return functions
+KERNELS: dict[str, Kernel] = {}
 
 
 def routine(function: Function) -> Function:
-    """Compile a function on pointers that entries, other routines and foreign compiled code can call."""
-    return part(function, inline=False)
+    """Declare a function that is compiled once, rather than into each of its callers."""
+    DECLARED.append((function, "routine"))
+    return function
+
+
+def intrinsic(function: Callable[..., Any]) -> Any:
+    """Declare an operation as a function that writes its LLVM IR. Callers leave out the `builder`.
+
+    Its annotations are the operation's types. A `Pointer` that it returns has the elements of its `dtype`,
+    or else of its first argument.
+    """
+    DECLARED.append((function, "intrinsic"))
+    return function
+
+
+class Kernel:
+    """A routine whose annotations say how to call it from Python or XLA. `kernel` explains the rest."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        work: str | Callable[..., int] | None,
+        scratch: Callable[..., Sequence[int]] | None,
+        parts: Sequence[str],
+    ) -> None:
+        self.function, self.work, self.scratch, self.parts = routine(function), work, scratch, parts
+        self.name, self.names = function.__name__, list(inspect.signature(function).parameters)
+
+    def code(self) -> loader.Code:
+        """Return its machine code, which the first call loads or compiles."""
+        return loader.load(self.function, self.work)
+
+    def entry(self) -> Callable[..., Any]:
+        """Return what Python calls. That is a C function, unless the kernel has `scratch` or `parts`."""
+        entry = self.code().entry
+        if self.scratch:
+            entry = self._with_scratch(entry, self.scratch)
+        if self.parts:
+            entry = pool.in_parts(entry, self.names.index("stream"), list(map(self.names.index, self.parts)))
+        return entry
+
+    def _with_scratch(self, entry: Callable[..., Any], lengths: Callable[..., Any]) -> Callable[..., Any]:
+        positions = list(map(self.names.index, inspect.signature(lengths).parameters))
+        dtypes = [parameter.dtype for parameter in parameters_of(self.function)]
+
+        def call(*arguments: Any) -> Any:
+            wanted = lengths(*[arguments[position] for position in positions])
+            return entry(*arguments, *map(np.empty, wanted, dtypes[-len(wanted) :]))
+
+        return call
+
+
+def kernel(
+    work: str | Callable[..., int] | None = None,
+    *,
+    scratch: Callable[..., Sequence[int]] | None = None,
+    parts: Sequence[str] = (),
+) -> Callable[[Function], Function]:
+    """Declare a routine that Python calls as `entries.<its name>`. Compiled code calls it as any other.
+
+    Args:
+        work: How long a call takes, in draws, so that a long one lets go of the GIL: the name of an array
+            that is as long, or a function, to be compiled, of the parameters that it names.
+        scratch: A Python function of the parameters that it names. It gives the lengths of the kernel's last
+            arrays, which callers leave out.
+        parts: The arrays that are cut to share a large draw among threads. The last has an entry a draw.
+    """
+
+    def declare(function: Function) -> Function:
+        if function.__name__ in KERNELS:
+            raise ValueError(f"Two kernels are named {function.__name__}.")
+        KERNELS[function.__name__] = Kernel(function, work, scratch, parts)
+        return function
+
+    return declare
+
+
+class Entries:
+    """Has each kernel's entry as an attribute. Looking one up loads it."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in KERNELS:
+            raise AttributeError(f"No kernel is named {name}.")
+        return vars(self).setdefault(name, KERNELS[name].entry())
+
+    def load(self, *names: str) -> None:
+        """Load some kernels now, so that no later call has to."""
+        for name in names:
+            getattr(self, name)
+
+
+entries = Entries()

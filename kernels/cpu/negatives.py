@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from ..shared import shared
 from ..shared.alias import resolve, slot_and_coin
@@ -24,45 +20,45 @@ from ..shared.negatives import (
     holds,
     make_distinct,
 )
+from ..shared.signatures import Floats, Ints, Ints32, Mutable, Words
 from ..shared.sparse import EMPTY
 from ..shared.tree import Pointer
-from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
-from .jit import kernel, routine
+from .intrinsics import (
+    I32,
+    Builder,
+    broadcast,
+    place,
+    prefetch,
+    scratch,
+    shifted,
+)
+from .jit import intrinsic, kernel
 from .walk import CHUNK, any_bad_index
 
-Array = np.ndarray
+Rows = tuple[Ints, Ints32, Ints32]
+# The alias table, `rows`, `trees`, and how many items each row can draw.
+Sampler = tuple[Words, Rows, tuple[Floats, Ints, Floats, Ints], Ints]
 
 
 @intrinsic
-def _in_bucket(_typing: Any, buckets: Any, _first: Any, _item: Any) -> Any:
+def _in_bucket(builder: Builder, buckets: Pointer, first: int, item: int) -> bool:
     """Whether an item is among the BUCKET cells from `first`: one vector compare."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        word = ir.IntType(32)
-        vector = ir.VectorType(word, BUCKET)
-        cells = builder.load(
-            builder.bitcast(builder.gep(arguments[0], [arguments[1]]), vector.as_pointer()), align=4
-        )
-        item = builder.insert_element(vector(ir.Undefined), builder.trunc(arguments[2], word), word(0))
-        equal = builder.icmp_signed("==", cells, builder.shuffle_vector(item, item, vector(None)))
-        return builder.icmp_unsigned("!=", builder.bitcast(equal, ir.IntType(BUCKET)), ir.IntType(BUCKET)(0))
-
-    return types.boolean(buckets, types.int64, types.int64), generate
+    items = broadcast(builder, builder.trunc(item, I32), BUCKET)
+    cells = builder.load(place(builder, buckets, first, items.type), align=4)
+    equal = builder.bitcast(builder.icmp_signed("==", cells, items), ir.IntType(BUCKET))
+    return builder.icmp_unsigned("!=", equal, equal.type(0))
 
 
-@kernel
-def fill_buckets(offsets: Array, columns: Array, buckets: Array) -> None:
-    """Hash each row's positives into `buckets`, which are all EMPTY. It runs on the host for any device."""
-    caller = begin_work(len(columns))
-    cells = pointer(buckets)
+@kernel("columns")
+def fill_buckets(offsets: Ints, columns: Ints32, cells: Mutable[Ints32]) -> None:
+    """Hash each row's positives into the buckets' `cells`, all EMPTY. It runs on the host for any device."""
     for row in range(len(offsets) - 1):
-        first, count = buckets_of(pointer(offsets), row)
+        first, count = buckets_of(offsets, row)
         for position in range(offsets[row], offsets[row + 1]):
             bucket, used = bucket_for(first, count, columns[position]), 0
             for k in range(BUCKET):
                 used += cells[bucket + k] != EMPTY
             cells[bucket + min(used, BUCKET - 1)] = columns[position] if used < BUCKET else OVERFLOWED
-    end_work(caller)
 
 
 @shared
@@ -73,20 +69,26 @@ def _any_short(drawable: Pointer, chosen: Pointer, count: int, needed: int) -> b
     return short
 
 
-@routine
-def draw_negatives(
-    table: Pointer,
-    rows: tuple,
-    trees: tuple,
-    chosen: Pointer,
-    count: int,
-    width: int,
-    key: int,
-    counter: int,
-    out: Pointer,
-) -> None:
-    """Give the results of `draw_negative`, with each attempt made for a chunk of draws at once."""
-    offsets, size = rows[0], trees[1][CAPACITY]
+@kernel("out")
+def sample_negatives(
+    arrays: Sampler, chosen: Ints, stream: Mutable[Ints], width: int, needed: int, out: Mutable[Ints]
+) -> int:
+    """Draw `width` items for each of the `chosen` rows, which must each have `needed` to draw from.
+
+    The results are those of `draw_negative`, with each attempt made for a chunk of draws at once.
+    """
+    table, rows, trees, drawable = arrays
+    offsets, size, count, key, counter = (
+        rows[0],
+        trees[1][CAPACITY],
+        len(chosen),
+        stream[KEY],
+        stream[COUNTER],
+    )
+    if any_bad_index(chosen, count, len(drawable)):
+        return BAD_INDEX
+    if _any_short(drawable, chosen, count, needed):
+        return TOO_FEW
     # For each draw that is still open: its place in `out`, its row, and that row's buckets.
     places, owners = scratch(CHUNK, np.int64), scratch(CHUNK, np.int64)
     firsts, counts = scratch(CHUNK, np.int64), scratch(CHUNK, np.int64)
@@ -124,94 +126,42 @@ def draw_negatives(
             waiting, attempt = kept, attempt + 1
         for j in range(waiting):
             out[places[j]] = draw_by_gaps(rows, trees, owners[j], key, counter + places[j], ATTEMPTS)
-
-
-@kernel
-def _sample_negatives(
-    table: Array,
-    offsets: Array,
-    columns: Array,
-    buckets: Array,
-    nodes: Array,
-    meta: Array,
-    gaps: Array,
-    gap_meta: Array,
-    drawable: Array,
-    chosen: Array,
-    stream: Array,
-    width: int,
-    needed: int,
-    out: Array,
-) -> int:
-    if any_bad_index(pointer(chosen), len(chosen), len(drawable)):
-        return BAD_INDEX
-    if _any_short(pointer(drawable), pointer(chosen), len(chosen), needed):
-        return TOO_FEW
-    caller = begin_work(len(out))
-    rows = pointer(offsets), pointer(columns), pointer(buckets)
-    trees = pointer(nodes), pointer(meta), pointer(gaps), pointer(gap_meta)
-    key, counter = stream[KEY], stream[COUNTER]
-    draw_negatives(
-        pointer(table), rows, trees, pointer(chosen), len(chosen), width, key, counter, pointer(out)
-    )
     stream[COUNTER] += len(out)
-    end_work(caller)
     return OK
 
 
-@kernel
-def _make_distinct(arrays: tuple, chosen: Array, stream: Array, needed: int, out: Array, own: tuple) -> None:
-    """Finish the draws that `_sample_negatives` has just made. It is apart, so only its users compile it."""
-    table, offsets, columns, buckets, nodes, meta, gaps, gap_meta, _ = arrays
-    caller = begin_work(len(out))
-    rows = pointer(offsets), pointer(columns), pointer(buckets)
-    trees = pointer(nodes), pointer(meta), pointer(gaps), pointer(gap_meta)
-    room = pointer(own[0]), pointer(own[1]), pointer(own[2])
-    key, counter, width = stream[KEY], stream[COUNTER] - len(out), len(out) // len(chosen)
-    for first in range(0, len(out), needed):
-        row, run = chosen[first // width], shifted(pointer(out), first)
-        make_distinct(pointer(table), rows, trees, room, row, key, counter + first, run, needed)
-    end_work(caller)
-
-
-def sample_negatives(
-    arrays: tuple[Array, ...], chosen: Array, stream: Array, width: int, needed: int, out: Array
+@kernel("out", scratch=lambda needed: distinct_scratch(needed))
+def distinct_negatives(
+    arrays: Sampler,
+    chosen: Ints,
+    stream: Mutable[Ints],
+    width: int,
+    needed: int,
+    out: Mutable[Ints],
+    sums: Mutable[Floats],
+    ends: Mutable[Ints],
+    seen: Mutable[Ints],
 ) -> int:
-    """Draw `width` items for each of the `chosen` rows. Every run of `needed` of them is distinct.
-
-    `arrays` is the alias table, `rows`, `trees`, and how many items each row can draw.
-    """
-    if needed < 2 or not len(out):
-        return _sample_negatives(*arrays, chosen, stream, width, needed, out)
-    sums, ends, seen = distinct_scratch(needed)
-    own = np.empty(sums), np.empty(ends, np.int64), np.empty(seen, np.int64)
-    fault = _sample_negatives(*arrays, chosen, stream, width, needed, out)
-    if not fault:
-        _make_distinct(arrays, chosen, stream, needed, out, own)
+    """`sample_negatives`, where every run of `needed` is distinct."""
+    (table, rows, trees, _), key, counter = arrays, stream[KEY], stream[COUNTER]
+    fault = sample_negatives(arrays, chosen, stream, width, needed, out)
+    for first in range(0, 0 if fault else len(out), needed):
+        row, run = chosen[first // width], shifted(out, first)
+        make_distinct(table, rows, trees, (sums, ends, seen), row, key, counter + first, run, needed)
     return fault
 
 
-@kernel
+@kernel("out")
 def read_negatives(
-    offsets: Array,
-    columns: Array,
-    buckets: Array,
-    weights: Array,
-    size: int,
-    left: Array,
-    chosen: Array,
-    items: Array,
-    out: Array,
+    rows: Rows, weights: Floats, size: int, left: Floats, chosen: Ints, items: Ints, out: Mutable[Floats]
 ) -> int:
     """Read the chances of `items`, as many for each of the `chosen` rows. BAD_RANGE means a bad item."""
-    if any_bad_index(pointer(chosen), len(chosen), len(left)):
+    if any_bad_index(chosen, len(chosen), len(left)):
         return BAD_INDEX
-    if any_bad_index(pointer(items), len(items), size):
+    if any_bad_index(items, len(items), size):
         return BAD_RANGE
-    caller = begin_work(len(out))
-    rows, width = (pointer(offsets), pointer(columns), pointer(buckets)), len(items) // max(len(chosen), 1)
+    width = len(items) // max(len(chosen), 1)
     for k in range(len(chosen)):
         for j in range(k * width, (k + 1) * width):
-            out[j] = chance_of(rows, pointer(weights), pointer(left), chosen[k], items[j])
-    end_work(caller)
+            out[j] = chance_of(rows, weights, left, chosen[k], items[j])
     return OK

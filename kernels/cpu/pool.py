@@ -9,19 +9,16 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-import numba
 import numpy as np
 
-from ..shared.layout import COUNTER
+from ..shared.layout import COUNTER, KEY
 
 PARALLEL = 262_144  # Draws from which a call is split. A part is at least half of this.
 _MOST_THREADS = 8  # Beyond a few, random reads are bound by memory.
-
-Run = Callable[[np.ndarray, int, int], int]  # Takes a stream of its own, and its part's start and stop.
 
 _executor: ThreadPoolExecutor
 
@@ -43,19 +40,39 @@ def loader_worker() -> Any:
     return get_worker_info and get_worker_info()
 
 
-def split(stream: np.ndarray, count: int, run: Run) -> int:
-    """Make `count` draws in parts, and return the largest fault code. The stream moves once all are made."""
+def _threads() -> int:
+    if loader_worker():
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    chosen = os.environ.get("NUMBA_NUM_THREADS", "").strip()
+    return min(int(chosen) if chosen.isdecimal() else cores or 1, _MOST_THREADS)
 
-    def run_part(start: int, stop: int) -> int:
-        own = stream.copy()
-        own[COUNTER] += start
-        return run(own, start, stop)
 
-    threads = min(numba.config.NUMBA_NUM_THREADS, _MOST_THREADS, 2 * count // PARALLEL)
-    fault = run_part(0, count) if threads < 2 or loader_worker() else _in_threads(threads, count, run_part)
-    if not fault:
-        stream[COUNTER] += count
-    return fault
+def in_parts(entry: Callable[..., int], stream_at: int, cut_at: Sequence[int]) -> Callable[..., int]:
+    """Return an entry that cuts the arrays at `cut_at` for a large draw, between entries of the first.
+
+    It returns the largest fault code. The stream moves once all draws are made.
+    """
+
+    def call(*arguments: Any) -> int:
+        count = arguments[cut_at[-1]].size
+        if count < PARALLEL:
+            return entry(*arguments)
+        stream, rows = arguments[stream_at], arguments[cut_at[0]].size
+
+        def run(start: int, stop: int) -> int:
+            own, before = list(arguments), count // rows * start
+            own[stream_at] = np.array([stream[KEY], stream[COUNTER] + before, before], np.int64)
+            for at in cut_at:
+                own[at] = arguments[at].reshape(rows, -1)[start:stop]
+            return entry(*own)
+
+        fault = _in_threads(min(_threads(), 2 * count // PARALLEL, rows) or 1, rows, run)
+        if not fault:
+            stream[COUNTER] += count
+        return fault
+
+    return call
 
 
 def _in_threads(threads: int, count: int, run: Callable[[int, int], int]) -> int:
@@ -68,6 +85,6 @@ def _in_threads(threads: int, count: int, run: Callable[[int, int], int]) -> int
         except RuntimeError:  # The main thread has ended, and the executor with it.
             wait(parts)
             return run(0, count)
-        return max(run(0, edges[1]), *(part.result() for part in parts))
+        return max([run(0, edges[1]), *(part.result() for part in parts)])
     finally:
         wait(parts)  # Also after an interrupt: the caller's lock must outlast every reader.

@@ -27,12 +27,11 @@ from ..shared.layout import (
 )
 from ..shared.power import bits_of, float_of, power
 from ..shared.priority import accepts_update, mass_of, read_slot, serial_after, uniform_slot
+from ..shared.signatures import Floats, Floats32, Ints, Ints32, Mutable
 from ..shared.tree import Pointer, root
-from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
+from .intrinsics import prefetch, scratch, shifted
 from .jit import kernel, routine
 from .walk import CHUNK, any_bad_index, any_bad_value, draw_all, refresh_all, store_leaf
-
-Array = np.ndarray
 
 
 @shared
@@ -68,20 +67,15 @@ def any_bad_priority(meta: Pointer, priorities: Pointer, count: int) -> bool:
     return any_bad_value(priorities, count, 0.0, float_of(meta[HIGH]))
 
 
-@routine
-def enter_all(
-    nodes: Pointer,
-    meta: Pointer,
-    stamps: Pointer,
-    slots: Pointer,
-    count: int,
-    priorities: Pointer,
-    given: bool,
+@kernel("indices")
+def add_slots(
+    nodes: Mutable[Floats], meta: Mutable[Ints], stamps: Mutable[Ints32], indices: Ints, priorities: Floats
 ) -> int:
-    """Give slots a new stamp, and the masses of `new_masses`."""
-    if any_bad_index(slots, count, meta[CAPACITY]):
+    """Enter new items. With no priorities (an empty array) they take the largest so far."""
+    count, given = len(indices), len(priorities) > 0
+    if any_bad_index(indices, count, meta[CAPACITY]):
         return BAD_INDEX
-    if any_bad_priority(meta, priorities, count if given else 0):
+    if any_bad_priority(meta, priorities, len(priorities)):
         return BAD_VALUE
     meta[SERIAL] = serial_after(meta[SERIAL], 1)
     masses = scratch(CHUNK, np.float64)
@@ -89,54 +83,33 @@ def enter_all(
         size = min(CHUNK, count - start)
         new_masses(meta, shifted(priorities, start), given, size, masses)
         for j in range(size):
-            set_slot(nodes, meta, stamps, slots[start + j], masses[j], meta[SERIAL])
-    refresh_all(nodes, meta, slots, count)
+            set_slot(nodes, meta, stamps, indices[start + j], masses[j], meta[SERIAL])
+    refresh_all(nodes, meta, indices, count)
     return OK
 
 
-@kernel
-def add_slots(nodes: Array, meta: Array, stamps: Array, indices: Array, priorities: Array) -> int:
-    """Enter new items. With no priorities (an empty array) they take the largest so far."""
-    caller = begin_work(len(indices))
-    fault = enter_all(
-        pointer(nodes), pointer(meta), pointer(stamps), pointer(indices), len(indices), pointer(priorities),
-        len(priorities) > 0,
-    )  # fmt: skip
-    end_work(caller)
-    return fault
-
-
-@routine
-def leave_all(nodes: Pointer, meta: Pointer, stamps: Pointer, slots: Pointer, count: int) -> int:
-    if any_bad_index(slots, count, meta[CAPACITY]):
+@kernel("indices")
+def remove_slots(nodes: Mutable[Floats], meta: Mutable[Ints], stamps: Mutable[Ints32], indices: Ints) -> int:
+    if any_bad_index(indices, len(indices), meta[CAPACITY]):
         return BAD_INDEX
-    for j in range(count):
-        set_slot(nodes, meta, stamps, slots[j], 0.0, 0)
-    refresh_all(nodes, meta, slots, count)
+    for j in range(len(indices)):
+        set_slot(nodes, meta, stamps, indices[j], 0.0, 0)
+    refresh_all(nodes, meta, indices, len(indices))
     return OK
 
 
-@kernel
-def remove_slots(nodes: Array, meta: Array, stamps: Array, indices: Array) -> int:
-    caller = begin_work(len(indices))
-    fault = leave_all(pointer(nodes), pointer(meta), pointer(stamps), pointer(indices), len(indices))
-    end_work(caller)
-    return fault
-
-
-@routine
-def update_all(
-    nodes: Pointer,
-    meta: Pointer,
-    stamps: Pointer,
-    slots: Pointer,
-    count: int,
-    drawn: Pointer,
-    has_drawn: bool,
-    priorities: Pointer,
+@kernel("indices")
+def update_slots(
+    nodes: Mutable[Floats],
+    meta: Mutable[Ints],
+    stamps: Ints32,
+    indices: Ints,
+    drawn: Ints32,
+    priorities: Floats,
 ) -> int:
-    """Set the priorities of slots that have a stamp: with `has_drawn`, the one in `drawn`."""
-    if any_bad_index(slots, count, meta[CAPACITY]):
+    """Set the priorities of slots that have a stamp: the one in `drawn`, unless that is empty."""
+    count = len(indices)
+    if any_bad_index(indices, count, meta[CAPACITY]):
         return BAD_INDEX
     if any_bad_priority(meta, priorities, count):
         return BAD_VALUE
@@ -145,128 +118,95 @@ def update_all(
     for start in range(0, count, CHUNK):
         size = min(CHUNK, count - start)
         for j in range(start, start + size):
-            prefetch(nodes, slots[j])
-            prefetch(stamps, slots[j])
+            prefetch(nodes, indices[j])
+            prefetch(stamps, indices[j])
         masses_of(meta, shifted(priorities, start), size, masses)
         for j in range(start, start + size):
-            stamp = stamps[slots[j]]
-            if accepts_update(stamp, drawn[j] if has_drawn else stamp):
-                nonzero += store_leaf(nodes, slots[j], masses[j - start])
+            stamp = stamps[indices[j]]
+            if accepts_update(stamp, drawn[j] if len(drawn) else stamp):
+                nonzero += store_leaf(nodes, indices[j], masses[j - start])
                 top = max(top, bits_of(priorities[j]))
     meta[NONZERO] += nonzero
     meta[TOP] = top
-    refresh_all(nodes, meta, slots, count)
+    refresh_all(nodes, meta, indices, count)
     return OK
 
 
-@kernel
-def update_slots(
-    nodes: Array, meta: Array, stamps: Array, indices: Array, drawn: Array, priorities: Array
+@kernel("indices")
+def draw_slots(
+    nodes: Floats,
+    meta: Ints,
+    stamps: Ints32,
+    stream: Mutable[Ints],
+    strata: int,
+    beta: float,
+    indices: Mutable[Ints],
+    weights: Mutable[Floats32],
+    drawn: Mutable[Ints32],
 ) -> int:
-    """`drawn` is empty for an update by plain index."""
-    caller = begin_work(len(indices))
-    fault = update_all(
-        pointer(nodes), pointer(meta), pointer(stamps), pointer(indices), len(indices), pointer(drawn),
-        len(drawn) > 0, pointer(priorities),
-    )  # fmt: skip
-    end_work(caller)
-    return fault
+    """Draw slots in proportion to their masses, with their weights and stamps, and move the stream.
 
-
-@routine
-def draw_weighted(
-    nodes: Pointer, meta: Pointer, stamps: Pointer, stream: Pointer, strata: int, beta: float, out: tuple
-) -> int:
-    """Fill `out`, which is `(slots, weights, drawn, count)`, and move the stream.
-
-    The float32 weights are `(least / mass) ** beta`. `least` is the tree's least positive mass if it keeps
+    The weights are `(least / mass) ** beta`. `least` is the tree's least positive mass if it keeps
     that, and otherwise the least drawn.
     """
-    slots, weights, drawn, count = out
+    count = len(indices)
     if count and nodes[root(meta)] == 0.0:
         return NO_MASS
-    draw_all(nodes, meta, stream[KEY], stream[COUNTER], 0, 0, strata, slots, count)
+    draw_all(nodes, meta, stream[KEY], stream[COUNTER], 0, 0, strata, indices, count)
     stream[COUNTER] += count
     least = math.inf
     if meta[LEAST_GAP]:
         least = nodes[root(meta) + meta[LEAST_GAP]]
     else:
         for j in range(count):
-            least = min(least, nodes[slots[j]])
+            least = min(least, nodes[indices[j]])
     masses = scratch(CHUNK, np.float64)
     for start in range(0, count, CHUNK):
         size = min(CHUNK, count - start)
         for j in range(size):
-            masses[j] = nodes[slots[start + j]]
-            prefetch(stamps, slots[start + j])
+            masses[j] = nodes[indices[start + j]]
+            prefetch(stamps, indices[start + j])
         for j in range(size):
             weights[start + j] = power(least / masses[j], beta)
         for j in range(start, start + size):
-            drawn[j] = stamps[slots[j]]
+            drawn[j] = stamps[indices[j]]
     return OK
 
 
-@kernel
-def draw_slots(
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    stream: Array,
-    strata: int,
-    beta: float,
-    indices: Array,
-    weights: Array,
-    drawn: Array,
+@kernel(lambda indices: len(indices) // 4)
+def draw_uniform(
+    meta: Ints,
+    stamps: Ints32,
+    stream: Mutable[Ints],
+    indices: Mutable[Ints],
+    weights: Mutable[Floats32],
+    drawn: Mutable[Ints32],
 ) -> int:
-    """Draw slots in proportion to their masses, with their importance weights and stamps."""
-    caller = begin_work(len(indices))
-    out = pointer(indices), pointer(weights), pointer(drawn), len(indices)
-    fault = draw_weighted(pointer(nodes), pointer(meta), pointer(stamps), pointer(stream), strata, beta, out)
-    end_work(caller)
-    return fault
-
-
-@routine
-def draw_evenly(meta: Pointer, stamps: Pointer, stream: Pointer, out: tuple) -> int:
-    """`draw_weighted` for a policy without a tree."""
-    slots, weights, drawn, count = out
-    used, key, counter = meta[USED], stream[KEY], stream[COUNTER]
+    """`draw_slots` for a policy without a tree."""
+    count, used, key, counter = len(indices), meta[USED], stream[KEY], stream[COUNTER]
     if count and used == 0:
         return NO_MASS
     for j in range(count):
-        slots[j], weights[j] = uniform_slot(used, key, counter + j), 1.0
+        indices[j], weights[j] = uniform_slot(used, key, counter + j), 1.0
     for j in range(count):
-        drawn[j] = stamps[slots[j]]
+        drawn[j] = stamps[indices[j]]
     stream[COUNTER] += count
     return OK
 
 
-@kernel
-def draw_uniform(
-    meta: Array, stamps: Array, stream: Array, indices: Array, weights: Array, drawn: Array
+@kernel("indices")
+def read_slots(
+    nodes: Floats, meta: Ints, stamps: Ints32, as_priority: int, indices: Ints, out: Mutable[Floats]
 ) -> int:
-    caller = begin_work(len(indices) // 4)
-    out = pointer(indices), pointer(weights), pointer(drawn), len(indices)
-    fault = draw_evenly(pointer(meta), pointer(stamps), pointer(stream), out)
-    end_work(caller)
-    return fault
-
-
-@kernel
-def read_slots(nodes: Array, meta: Array, stamps: Array, as_priority: int, indices: Array, out: Array) -> int:
     """Read the priorities of slots, or else their probabilities."""
-    if any_bad_index(pointer(indices), len(indices), meta[CAPACITY]):
+    if any_bad_index(indices, len(indices), meta[CAPACITY]):
         return BAD_INDEX
-    caller = begin_work(len(indices))
     for j in range(len(indices)):
-        out[j] = read_slot(pointer(nodes), pointer(meta), pointer(stamps), indices[j], as_priority)
-    end_work(caller)
+        out[j] = read_slot(nodes, meta, stamps, indices[j], as_priority)
     return OK
 
 
-@kernel
-def find_masses(meta: Array, priorities: Array, out: Array) -> None:
+@kernel("out")
+def find_masses(meta: Ints, priorities: Floats, out: Mutable[Floats]) -> None:
     """Only on the host, where a new alpha rescales the masses of either device."""
-    caller = begin_work(len(out))
-    masses_of(pointer(meta), pointer(priorities), len(out), pointer(out))
-    end_work(caller)
+    masses_of(meta, priorities, len(out), out)

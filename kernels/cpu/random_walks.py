@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..shared.graph import (
-    edges_of,
-)
+from ..shared.graph import edges_of
 from ..shared.layout import BAD_INDEX, COUNTER, KEY, OK
 from ..shared.node2vec import (
     REJECTED,
@@ -18,14 +16,12 @@ from ..shared.node2vec import (
     verdict,
     verdict_in_strip,
 )
+from ..shared.signatures import Floats, Ints, Mutable
 from ..shared.tree import Pointer
-from . import pool
-from .graph import any_bad_node, as_graph, propose_all
-from .intrinsics import begin_work, end_work, pointer, prefetch, scratch, shifted
+from .graph import Edges, any_bad_node, as_graph, propose_all
+from .intrinsics import prefetch, scratch, shifted
 from .jit import kernel, routine
 from .walk import CHUNK
-
-Array = np.ndarray
 
 
 @routine
@@ -139,58 +135,20 @@ def walk_with_bias(
                 counters[j], lasts[j], attempts[j] = counters[size], lasts[size], attempts[size]
 
 
-@kernel
-def _walk_graph(
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    table: Array,
-    totals: Array,
-    starts: Array,
-    p: float,
-    q: float,
-    stream: Array,
-    out: Array,
+@kernel(lambda p, q, out: len(out) * (1 if p == 1.0 == q else 8), parts=["starts", "out"])
+def walk_graph(
+    edges: Edges, totals: Floats, starts: Ints, p: float, q: float, stream: Mutable[Ints], out: Mutable[Ints]
 ) -> int:
     """Fill a row of `out` for each of `starts`. The step from `out[j]` has the stream's counter plus j."""
-    if any_bad_node(starts, offsets):
+    if any_bad_node(starts, edges):
         return BAD_INDEX
     count, width = len(starts), len(out) // max(len(starts), 1)
-    biased = (p != 1.0 or q != 1.0) and width > 2
-    caller = begin_work(len(out) * (8 if biased else 1))
-    graph, key, counter = as_graph(offsets, columns, weights, table), stream[KEY], stream[COUNTER]
+    graph, key, counter = as_graph(edges), stream[KEY], stream[COUNTER]
     for k in range(count):
         out[k * width] = starts[k]
-    if biased:
-        walk_with_bias(graph, pointer(totals), p, q, count, width, key, counter, pointer(out))
+    if (p != 1.0 or q != 1.0) and width > 2:
+        walk_with_bias(graph, totals, p, q, count, width, key, counter, out)
     else:
-        walk_together(graph, count, width, key, counter, pointer(out))
+        walk_together(graph, count, width, key, counter, out)
     stream[COUNTER] += len(out)
-    end_work(caller)
     return OK
-
-
-def walk_graph(
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    table: Array,
-    totals: Array,
-    starts: Array,
-    p: float,
-    q: float,
-    stream: Array,
-    out: Array,
-) -> int:
-    """`_walk_graph`, with many steps shared among threads."""
-    graph = offsets, columns, weights, table, totals
-    if len(out) < pool.PARALLEL:
-        return _walk_graph(*graph, starts, p, q, stream, out)
-    width = len(out) // len(starts)
-
-    def run(own: Array, start: int, stop: int) -> int:
-        first, last = start // width, stop // width
-        own[COUNTER] -= start % width  # A part takes whole walks.
-        return _walk_graph(*graph, starts[first:last], p, q, own, out[first * width : last * width])
-
-    return pool.split(stream, len(out), run)

@@ -14,6 +14,7 @@ from ..shared import shared
 from ..shared.layout import BAD_CAST, BAD_INDEX, BAD_VALUE, CAPACITY, DEPTH, FAN_BITS, OK, SERIAL
 from ..shared.priority import accepts_update, serial_after
 from ..shared.ring import advanced, next_row, unwritten
+from ..shared.signatures import Bytes, Floats, Ints, Ints32, Mutable
 from ..shared.trajectory import (
     AHEAD,
     RULE_WORDS,
@@ -26,13 +27,11 @@ from ..shared.trajectory import (
 )
 from ..shared.tree import Pointer, bad_index
 from .gather import BYTES_A_DRAW
-from .intrinsics import address_of, begin_work, copy_bytes, end_work, pointer, pointer_at, scratch, shifted
+from .intrinsics import address_of, copy_bytes, pointer_at, scratch, shifted
 from .jit import kernel, routine
 from .journal import MARKS, NODES, ROWS, STAMPS, WRITTEN, commit, keep
 from .priority import any_bad_priority, new_masses, set_slot
 from .walk import CHUNK, refresh_all
-
-Array = np.ndarray
 
 AT, STRIDE, SIZE = 0, 1, 2  # Where slot 0 has the column in `rows`, the distance between slots, its bytes.
 START, STEP = 3, 4  # Where the first new item has it, and the distance between new items.
@@ -43,16 +42,15 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # Half a step past the largest.
 
 
 @shared
-def _columns(source: bytes, plan: Array) -> tuple[int, Pointer, int]:
-    return address_of(pointer(source)) if len(source) else 0, pointer(plan), len(plan)
+def _columns(source: Pointer, plan: Pointer) -> tuple[int, Pointer, int]:
+    return address_of(source) if len(source) else 0, plan, len(plan) // COLUMN_WORDS
 
 
 @shared
-def _work(new: tuple, count: int) -> int:
-    _, plan, columns = new
+def _work(plan: Pointer, count: int) -> int:
     size = BYTES_A_DRAW
-    for number in range(columns):
-        size += plan[number * COLUMN_WORDS + SIZE]
+    for at in range(0, len(plan), COLUMN_WORDS):
+        size += plan[at + SIZE]
     return count * size // BYTES_A_DRAW
 
 
@@ -110,14 +108,24 @@ def _change(policy: tuple, journal: Pointer, touched: Pointer, slot: int, mass: 
     touched[0], touched[count + 1] = count + 1, slot
 
 
-@routine
-def append_all(policy: tuple, ring: tuple, new: tuple, count: int, priorities: Pointer, given: bool) -> int:
-    """`policy` is `(nodes, meta, stamps)`, and `ring` is `(rows, written, journal)`."""
-    nodes, meta, _ = policy
-    rows, written, journal = ring
+@kernel(_work)
+def append_items(
+    nodes: Mutable[Floats],
+    meta: Mutable[Ints],
+    stamps: Mutable[Ints32],
+    rows: Mutable[Bytes],
+    written: Mutable[Ints],
+    journal: Mutable[Ints],
+    source: Bytes,
+    plan: Ints,
+    count: int,
+    priorities: Floats,
+) -> int:
+    """Write items at the cursor and enter them as `add_slots` does. There may be more than the ring holds."""
+    policy, new, given = (nodes, meta, stamps), _columns(source, plan), len(priorities) > 0
     if _overflows(new, count):
         return BAD_CAST
-    if any_bad_priority(meta, priorities, count if given else 0):
+    if any_bad_priority(meta, priorities, len(priorities)):
         return BAD_VALUE
     meta[SERIAL] = serial_after(meta[SERIAL], 1)
     masses, touched = scratch(CHUNK, np.float64), scratch(CHUNK, np.int64)
@@ -135,29 +143,6 @@ def append_all(policy: tuple, ring: tuple, new: tuple, count: int, priorities: P
     return OK
 
 
-@kernel
-def append_items(
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    rows: Array,
-    written: Array,
-    journal: Array,
-    source: bytes,
-    plan: Array,
-    count: int,
-    priorities: Array,
-) -> int:
-    """Write items at the cursor and enter them as `add_slots` does. There may be more than the ring holds."""
-    new = _columns(source, plan)
-    caller = begin_work(_work(new, count))
-    policy = pointer(nodes), pointer(meta), pointer(stamps)
-    ring = pointer(rows), pointer(written), pointer(journal)
-    fault = append_all(policy, ring, new, count, pointer(priorities), len(priorities) > 0)
-    end_work(caller)
-    return fault
-
-
 @routine
 def _keep_marks(rules: Pointer, marks: Pointer, journal: Pointer, slot: int, rows: int) -> None:
     for distance in range(rows):
@@ -173,31 +158,41 @@ def _apply(
         _change(policy, journal, touched, changes[j] & SLOT_MASK, mass if stamp else 0.0, stamp)
 
 
-@routine
-def _append_steps(
-    policy: tuple,
-    ring: tuple,
-    rules: Pointer,
-    marks: Pointer,
-    envs: tuple,
-    new: tuple,
-    finals: tuple,
+@kernel(_work)
+def append_steps(
+    nodes: Mutable[Floats],
+    meta: Mutable[Ints],
+    stamps: Mutable[Ints32],
+    rows: Mutable[Bytes],
+    written: Mutable[Ints],
+    journal: Mutable[Ints],
+    marks: Mutable[Ints],
+    rules: Mutable[Ints],
+    envs: Ints,
+    source: Bytes,
+    plan: Ints,
+    final_source: Bytes,
+    final_plan: Ints,
     count: int,
 ) -> int:
-    nodes, meta, _ = policy
-    rows, written, journal = ring
-    chosen, width = envs
+    """Write `count` steps, of each of `envs` in turn, and work out which steps are drawable now.
+
+    The last column of `plan` is `done`, and is not stored. If `final_plan` has columns, a step that ends its
+    episode is written once more, with those replaced. `rules` is on the host for either device, and has
+    room for `most_changes` after its words.
+    """
+    policy, new, finals = (nodes, meta, stamps), _columns(source, plan), _columns(final_source, final_plan)
     if _overflows(new, count) or _overflows(finals, count):
         return BAD_CAST
-    base, plan, columns = new
+    base, _, columns = new
     flags, changes = shifted(plan, (columns - 1) * COLUMN_WORDS), shifted(rules, RULE_WORDS)
     mass, touched = scratch(1, np.float64), scratch(CHUNK, np.int64)
     touched[0] = 0
     new_masses(meta, mass, False, 1, mass)
-    for first in range(0, count, width):
+    for first in range(0, count, len(envs)):
         stamp = meta[SERIAL] = serial_after(meta[SERIAL], 1)
-        for j in range(first, first + width):
-            env = chosen[j - first]
+        for j in range(first, first + len(envs)):
+            env = envs[j - first]
             done = pointer_at(base + flags[START], np.uint8)[j * flags[STEP]] != 0
             keep(journal, WRITTEN, written, 8 * env, 8)
             for final in range(2):
@@ -215,100 +210,52 @@ def _append_steps(
     return OK
 
 
-@kernel
-def append_steps(
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    rows: Array,
-    written: Array,
-    journal: Array,
-    marks: Array,
-    rules: Array,
-    envs: Array,
-    source: bytes,
-    plan: Array,
-    final_source: bytes,
-    final_plan: Array,
-    count: int,
-) -> int:
-    """Write `count` steps, of each of `envs` in turn, and work out which steps are drawable now.
-
-    The last column of `plan` is `done`, and is not stored. If `final_plan` has columns, a step that ends its
-    episode is written once more, with those replaced. `rules` is on the host for either device, and has
-    room for `most_changes` after its words.
-    """
-    new, finals = _columns(source, plan), _columns(final_source, final_plan)
-    caller = begin_work(_work(new, count))
-    policy = pointer(nodes), pointer(meta), pointer(stamps)
-    ring = pointer(rows), pointer(written), pointer(journal)
-    chosen = pointer(envs), len(envs)
-    fault = _append_steps(policy, ring, pointer(rules), pointer(marks), chosen, new, finals, count)
-    end_work(caller)
-    return fault
-
-
-@kernel
+@kernel("envs")
 def end_episodes(
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    written: Array,
-    journal: Array,
-    marks: Array,
-    rules: Array,
-    envs: Array,
+    nodes: Mutable[Floats],
+    meta: Mutable[Ints],
+    stamps: Mutable[Ints32],
+    written: Mutable[Ints],
+    journal: Mutable[Ints],
+    marks: Mutable[Ints],
+    rules: Mutable[Ints],
+    envs: Ints,
 ) -> None:
     """Cut the open episode of each of `envs` at its last row."""
-    caller = begin_work(len(envs))
-    policy, log = (pointer(nodes), pointer(meta), pointer(stamps)), pointer(journal)
-    words, cursors, changes = pointer(rules), pointer(written), shifted(pointer(rules), RULE_WORDS)
-    mass, touched = scratch(1, np.float64), scratch(CHUNK, np.int64)
+    changes, mass, touched = shifted(rules, RULE_WORDS), scratch(1, np.float64), scratch(CHUNK, np.int64)
     touched[0] = 0
-    new_masses(pointer(meta), mass, False, 1, mass)
+    new_masses(meta, mass, False, 1, mass)
     stamp = meta[SERIAL] = serial_after(meta[SERIAL], 1)
-    for env in envs:
-        last = moved(words, next_slot(words, cursors, env), -1)
-        _keep_marks(words, pointer(marks), log, last, words[AHEAD] + 1)
-        _apply(
-            policy,
-            log,
-            touched,
-            changes,
-            end_episode(words, pointer(marks), cursors, env, stamp, changes),
-            mass[0],
-        )
-    commit(log)
-    refresh_all(pointer(nodes), pointer(meta), shifted(touched, 1), touched[0])
-    end_work(caller)
+    for j in range(len(envs)):
+        last = moved(rules, next_slot(rules, written, envs[j]), -1)
+        _keep_marks(rules, marks, journal, last, rules[AHEAD] + 1)
+        changed = end_episode(rules, marks, written, envs[j], stamp, changes)
+        _apply((nodes, meta, stamps), journal, touched, changes, changed, mass[0])
+    commit(journal)
+    refresh_all(nodes, meta, shifted(touched, 1), touched[0])
 
 
-@kernel
+@kernel(lambda plan, indices: _work(plan, len(indices)))
 def write_items(
-    stamps: Array,
-    rows: Array,
-    written: Array,
-    journal: Array,
-    source: bytes,
-    plan: Array,
-    indices: Array,
-    drawn: Array,
+    stamps: Ints32,
+    rows: Mutable[Bytes],
+    written: Ints,
+    journal: Mutable[Ints],
+    source: Bytes,
+    plan: Ints,
+    indices: Ints,
+    drawn: Ints32,
 ) -> int:
     """Replace columns in slots that still have the stamp in `drawn`; if that is empty, in written slots."""
-    new = _columns(source, plan)
-    for slot in indices:
-        if (
-            bad_index(slot, len(stamps))
-            if len(drawn)
-            else unwritten(pointer(written), len(written), len(stamps), slot)
-        ):
+    new, capacity = _columns(source, plan), len(stamps)
+    for j in range(len(indices)):
+        slot = indices[j]
+        if bad_index(slot, capacity) if len(drawn) else unwritten(written, len(written), capacity, slot):
             return BAD_INDEX
     if _overflows(new, len(indices)):
         return BAD_CAST
-    caller = begin_work(_work(new, len(indices)))
     for j in range(len(indices)):
         if len(drawn) == 0 or accepts_update(stamps[indices[j]], drawn[j]):
-            _put(pointer(rows), pointer(journal), indices[j], new, j)
-            commit(pointer(journal))
-    end_work(caller)
+            _put(rows, journal, indices[j], new, j)
+            commit(journal)
     return OK

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ..shared import shared
 from ..shared.alias import resolve, slot_and_coin
 from ..shared.layout import COUNTER, DEPTH, FAN, FAN_BITS, KEY, NONZERO, OFFSETS, PREFIX_GAP
+from ..shared.signatures import Floats, Ints, Mutable, Words
 from ..shared.tree import Pointer, choose_child, draw_target, root
-from .intrinsics import begin_work, end_work, pointer, prefetch, shifted
+from .intrinsics import prefetch, shifted
 from .jit import kernel, routine
 from .walk import step_down, store_leaf
-
-Array = np.ndarray
 
 
 @routine
@@ -32,8 +28,8 @@ def find_leaf(nodes: Pointer, meta: Pointer, target: float) -> int:
     return first + choose_child(nodes, first, target)[0]
 
 
-@shared
-def draw_leaf(nodes: Pointer, meta: Pointer, stream: Pointer) -> int:
+@kernel()
+def sample_one(nodes: Floats, meta: Ints, stream: Mutable[Ints]) -> int:
     """Return a draw and move the stream, or return -1 if the tree has no mass."""
     total = nodes[root(meta)]
     if total == 0.0:
@@ -60,24 +56,9 @@ def set_leaf(nodes: Pointer, meta: Pointer, index: int, value: float) -> None:
         nodes[meta[OFFSETS + level + 1] + index] = running
 
 
-@shared
-def draw_item(table: Pointer, items: int, stream: Pointer) -> int:
+@kernel()
+def sample_one_alias(table: Words, stream: Mutable[Ints]) -> int:
     """Return a draw from an alias table, and move the stream."""
-    slot, coin = slot_and_coin(items, stream[KEY], stream[COUNTER], 0)
+    slot, coin = slot_and_coin(len(table), stream[KEY], stream[COUNTER], 0)
     stream[COUNTER] += 1
     return resolve(table[slot], slot, coin)
-
-
-@kernel
-def sample_one(nodes: Array, meta: Array, stream: Array) -> int:
-    """Return the draw itself, or -1 if the tree has no mass."""
-    caller = begin_work(0)
-    leaf = draw_leaf(pointer(nodes), pointer(meta), pointer(stream))
-    end_work(caller)
-    return leaf
-
-
-@kernel
-def sample_one_alias(table: Array, stream: Array) -> int:
-    """Return the draw itself."""
-    return draw_item(pointer(table), len(table), pointer(stream))

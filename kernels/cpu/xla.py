@@ -11,13 +11,11 @@ from ..shared import shared
 from ..shared.layout import BAD_RANGE, DEPTH, NO_MASS, OK
 from ..shared.power import float_of
 from ..shared.tree import Pointer, bad_value, root
-from .alias import sample_alias_all
+from . import alias, priority, ring, tree
 from .gather import LINE, copy_values
-from .intrinsics import pointer_at, prefetch, scratch, shifted
+from .intrinsics import first, pointer_at, prefetch, scratch, shifted
 from .journal import KEPT, RECORDS
-from .priority import draw_evenly, draw_weighted, update_all
-from .ring import AT, COLUMN_WORDS, NARROW, SIZE, START, STEP, STRIDE, append_all
-from .tree import read_all, sample_all, search_all, write_all
+from .ring import AT, COLUMN_WORDS, NARROW, SIZE, START, STEP, STRIDE
 from .xla_frame import (
     BOUND,
     COLUMNS,
@@ -28,6 +26,7 @@ from .xla_frame import (
     field_in,
     field_out,
     give,
+    handler_of,
     operand,
     result,
     scratch_of,
@@ -40,29 +39,29 @@ _AT, _SIZE, _STRIDE, PLAN_WORDS = 0, 1, 5, 6  # In a column of `gather`'s plan.
 _BLOCK = 32  # Rows that are prefetched together.
 
 
-@shared
+@handler_of
 def write(lane: Lane, settings: Pointer) -> int:
     """nodes, meta, indices, values -> nodes, meta."""
     count, (indices, values) = settings[ENTRIES], scratch_of(lane)
     take_indices(lane, 3, count, indices)
     take_values(lane, 4, count, values)
     high = values[count] = float_of(settings[BOUND])
-    return write_all(
-        result(lane, 0, np.float64), result(lane, 1, np.int64), indices, count, values, 0.0, high
+    return tree.write(
+        result(lane, 0, np.float64), result(lane, 1, np.int64), first(indices, count), values, 0.0, high
     )
 
 
-@shared
+@handler_of
 def read(lane: Lane, settings: Pointer) -> int:
     """nodes, indices -> values."""
     count, (indices, values) = settings[ENTRIES], scratch_of(lane)
     take_indices(lane, 2, count, indices)
-    fault = read_all(operand(lane, 1, np.float64), settings[LIMIT], -1, indices, count, values)
+    fault = tree.read(operand(lane, 1, np.float64), settings[LIMIT], -1, first(indices, count), values)
     give(lane, values, count)
     return fault
 
 
-@shared
+@handler_of
 def search(lane: Lane, settings: Pointer) -> int:
     """nodes, meta, prefix sums -> indices. With OPTION, the total may have been rounded up to float32."""
     count, (indices, values) = settings[ENTRIES], scratch_of(lane)
@@ -72,33 +71,33 @@ def search(lane: Lane, settings: Pointer) -> int:
     for j in range(count if settings[OPTION] else 0):
         if values[j] == np.float32(total):
             values[j] = min(values[j], total)
-    fault = search_all(nodes, meta, values, count, indices)
+    fault = tree.search(nodes, meta, first(values, count), indices)
     give(lane, indices, count)
     return fault
 
 
-@shared
+@handler_of
 def sample(lane: Lane, settings: Pointer) -> int:
     """nodes, meta, key -> indices. OPTION is the number of strata."""
     count, indices, stream = settings[ENTRIES], scratch_of(lane)[0], scratch(2, np.int64)
     nodes, meta = operand(lane, 1, np.float64), operand(lane, 2, np.int64)
     take_key(lane, 3, stream)
-    fault = sample_all(nodes, meta, stream, 0, settings[OPTION], count, indices)
+    fault = tree.sample(nodes, meta, stream, settings[OPTION], first(indices, count))
     give(lane, indices, count)
     return fault
 
 
-@shared
+@handler_of
 def sample_alias(lane: Lane, settings: Pointer) -> int:
     """table, key -> indices."""
     count, indices, stream = settings[ENTRIES], scratch_of(lane)[0], scratch(2, np.int64)
     take_key(lane, 2, stream)
-    sample_alias_all(operand(lane, 1, np.uint64), settings[LIMIT], stream, count, indices)
+    alias.sample_alias(first(operand(lane, 1, np.uint64), settings[LIMIT]), stream, first(indices, count))
     give(lane, indices, count)
     return OK
 
 
-@shared
+@handler_of
 def append_items(lane: Lane, settings: Pointer) -> int:
     """nodes, meta, stamps, rows, cursor, plan, fields, with OPTION priorities -> nodes, meta, stamps, rows.
 
@@ -117,12 +116,16 @@ def append_items(lane: Lane, settings: Pointer) -> int:
         column[START] = field_in(lane, 7 + number, count * size)
     written, journal = scratch(1, np.int64), scratch(RECORDS, np.int64)
     written[0], journal[KEPT] = operand(lane, 5, np.int32)[0], 0
-    policy = result(lane, 0, np.float64), result(lane, 1, np.int64), result(lane, 2, np.int32)
-    ring = result(lane, 3, np.uint8), written, journal
-    return append_all(policy, ring, (np.int64(0), own, columns), count, values, given)
+    nodes, meta, stamps = result(lane, 0, np.float64), result(lane, 1, np.int64), result(lane, 2, np.int32)
+    rows, own, values = (
+        result(lane, 3, np.uint8),
+        first(own, columns * COLUMN_WORDS),
+        first(values, count * given),
+    )
+    return ring.append_items(nodes, meta, stamps, rows, written, journal, rows, own, count, values)
 
 
-@shared
+@handler_of
 def update_slots(lane: Lane, settings: Pointer) -> int:
     """nodes, meta, stamps, indices, priorities, and with OPTION the stamps drawn -> nodes, meta."""
     count, (indices, values), has_drawn = settings[ENTRIES], scratch_of(lane), settings[OPTION] != 0
@@ -131,7 +134,9 @@ def update_slots(lane: Lane, settings: Pointer) -> int:
     values[count] = float_of(settings[BOUND])
     nodes, meta, stamps = result(lane, 0, np.float64), result(lane, 1, np.int64), operand(lane, 3, np.int32)
     drawn = operand(lane, 6, np.int32) if has_drawn else stamps
-    return update_all(nodes, meta, stamps, indices, count, drawn, has_drawn, values)
+    return priority.update_slots(
+        nodes, meta, stamps, first(indices, count), first(drawn, count * has_drawn), values
+    )
 
 
 @shared
@@ -152,7 +157,7 @@ def _gather(lane: Lane, rows: Pointer, plan: Pointer, columns: int, slots: Point
             copy_values(target, source, column[_STRIDE], chosen, size, column[_SIZE])
 
 
-@shared
+@handler_of
 def draw_items(lane: Lane, settings: Pointer) -> int:
     """nodes, meta, stamps, rows, key, beta, plan -> indices, weights, stamps, fields.
 
@@ -166,11 +171,13 @@ def draw_items(lane: Lane, settings: Pointer) -> int:
     if bad_value(values[0], 0.0, float_of(settings[BOUND])):
         return BAD_RANGE
     weights, drawn = result(lane, 1, np.float32), result(lane, 2, np.int32)
-    out = indices, weights, drawn, count
+    indices = first(indices, count)
     if meta[DEPTH]:
-        fault = draw_weighted(nodes, meta, stamps, stream, settings[OPTION], values[0], out)
+        fault = priority.draw_slots(
+            nodes, meta, stamps, stream, settings[OPTION], values[0], indices, weights, drawn
+        )
     else:
-        fault = draw_evenly(meta, stamps, stream, out)
+        fault = priority.draw_uniform(meta, stamps, stream, indices, weights, drawn)
     for j in range(count if fault == NO_MASS else 0):
         indices[j], weights[j], drawn[j] = 0, 0.0, 0
     give(lane, indices, count)

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import numpy as np
-from numba import types
+from llvmlite import ir
 
 from ..shared import shared
 from ..shared.layout import COUNTER, KEY, OK
 from ..shared.tree import Pointer
-from .intrinsics import address_of, begin_work, end_work, pointer_at, shifted
-from .jit import kernel, routine
+from .intrinsics import I64, Builder, address_of, pointer_at, shifted
+from .jit import intrinsic, kernel, routine
 
 
 def _struct(**fields: type) -> type[ctypes.Structure]:
@@ -66,7 +66,15 @@ ENTRIES, OPTION, LIMIT, BOUND, NAME, COLUMNS, SHAPE = 0, 1, 2, 3, 4, 5, 6
 # Python's part: `hook(frame, fault, settings, scratch)` answers a `Query`, or returns an error for XLA. It is
 # linked by name, since an address would keep Numba from caching the handlers.
 HOOK = "arraysample_xla_hook"
-_hook = types.ExternalFunction(HOOK, types.int64(types.int64, types.int64, types.int64, types.int64))
+
+
+@intrinsic
+def _hook(builder: Builder, frame: int, fault: int, settings: int, scratch: int) -> int:
+    function = builder.module.globals.get(HOOK) or ir.Function(
+        builder.module, ir.FunctionType(I64, [I64] * 4), HOOK
+    )
+    return builder.call(function, [frame, fault, settings, scratch])
+
 
 Lane = tuple[int, int]  # The address of a `Frame`, and the number of a lane.
 
@@ -176,11 +184,9 @@ def give(lane: Lane, numbers: Pointer, count: int) -> None:
             pointer_at(address, np.int64)[j] = integers[j]
 
 
-def compile_handler(body: Callable[[Lane, Pointer], int]) -> types.CompileResultWAP:
-    """Return the C function that runs `body(lane, settings)` on each lane, and reports its first fault.
-
-    The symbol HOOK must be defined by now.
-    """
+def handler_of(body: Callable[[Lane, Pointer], int]) -> None:
+    """Declare the kernel `xla_<name>`, which runs `body(lane, settings)` on each lane, up to a fault."""
+    shared(body)
 
     def handler(frame: int) -> int:
         if _word(frame, _EXTENSION):
@@ -188,7 +194,7 @@ def compile_handler(body: Callable[[Lane, Pointer], int]) -> types.CompileResult
         first, lanes = _buffer(frame, _RESULTS, 0), 1
         for axis in range(_word(first, _RANK) - 1):
             lanes *= _word(_word(first, _DIMS), axis)
-        error, caller = 0, begin_work(0)
+        error = 0
         for number in range(lanes):
             lane = frame, number
             settings = operand(lane, 0, np.int64)
@@ -196,10 +202,7 @@ def compile_handler(body: Callable[[Lane, Pointer], int]) -> types.CompileResult
             if fault:
                 error = _hook(frame, fault, address_of(settings), address_of(scratch_of(lane)[0]))
                 break
-        end_work(caller)
         return error
 
-    handler.__qualname__ = f"xla_{body.__name__}"
-    entry = kernel(handler)
-    entry.targetoptions["no_cfunc_wrapper"] = False  # Entries for Python go without one.
-    return types.CompileResultWAP(entry.get_compile_result(types.int64(types.int64)))
+    handler.__name__ = handler.__qualname__ = f"xla_{body.__name__}"
+    kernel()(handler)

@@ -7,7 +7,14 @@ from .alias import sample_alias, sample_excluding, sample_one_alias, sample_rang
 from .gather import check_written, find_windows, gather
 from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
 from .ring import append_items, append_steps, end_episodes, write_items
-from .sparse import distinct_neighbours, read_negatives, sample_negatives, sample_neighbours, walk_graph
+from .sparse import (
+    distinct_negatives,
+    distinct_neighbours,
+    read_negatives,
+    sample_negatives,
+    sample_neighbours,
+    walk_graph,
+)
 from .tree import fill, read, reduce, sample, sample_distinct, sample_one, search, write
 
 __all__ = [
@@ -15,6 +22,7 @@ __all__ = [
     "append_items",
     "append_steps",
     "check_written",
+    "distinct_negatives",
     "distinct_neighbours",
     "draw_slots",
     "draw_uniform",

@@ -8,6 +8,8 @@ from ..shared import graph, negatives
 from ..shared.layout import OK
 from .launcher import Array, Launcher, take_draws
 
+Arrays = tuple[Array, ...]
+
 _SCRATCH_WORDS = 2**24  # About 130 MB. Past that, fewer threads share the rows.
 
 
@@ -17,28 +19,25 @@ def _workers(runs: int, words: int) -> int:
 
 
 def sample_negatives(
-    gpu: Launcher,
-    arrays: tuple[Array, ...],
-    chosen: Array,
-    stream: np.ndarray,
-    width: int,
-    needed: int,
-    out: Array,
+    gpu: Launcher, arrays: tuple, chosen: Array, stream: np.ndarray, width: int, needed: int, out: Array
 ) -> int:
     lengths = negatives.distinct_scratch(needed) if needed > 1 and out.size else (0, 0, 0)
     workers = _workers(out.size // max(needed, 1), sum(lengths))
     own = map(gpu.driver.empty, (workers * length for length in lengths), (np.float64, np.int64, np.int64))
     draws = (chosen, chosen.size, *take_draws(stream, out.size), width, needed, out)
     call = gpu.new_call("sample_negatives")
-    gpu.spread("sample_negatives", workers, *arrays, arrays[-1].size, *draws, *own, workers, *call)
+    table, rows, trees, drawable = arrays
+    sampler = table, *rows, *trees, drawable, drawable.size
+    gpu.spread("sample_negatives", workers, *sampler, *draws, *own, workers, *call)
     return OK
+
+
+distinct_negatives = sample_negatives
 
 
 def read_negatives(
     gpu: Launcher,
-    offsets: Array,
-    columns: Array,
-    buckets: Array,
+    rows: Arrays,
     weights: Array,
     size: int,
     left: Array,
@@ -46,51 +45,33 @@ def read_negatives(
     items: Array,
     out: Array,
 ) -> int:
-    sampler = (offsets, columns, buckets, weights, size, left, left.size)
+    sampler = (*rows, weights, size, left, left.size)
     asked = (chosen, chosen.size, items, items.size // max(chosen.size, 1), out)
     gpu.spread("read_negatives", out.size, *sampler, *asked, *gpu.new_call("read_negatives"))
     return OK
 
 
-def _graph_call(arrays: tuple[Array, ...], nodes: Array, stream: np.ndarray, out: Array) -> tuple:
+def _graph_call(arrays: Arrays, nodes: Array, stream: np.ndarray, out: Array) -> tuple:
     """Return the arguments that every graph kernel begins with."""
     offsets, _, _, table = arrays
     given = (nodes, nodes.size, out.size // max(nodes.size, 1))
     return *arrays, table.size, offsets.size - 1, *given, *take_draws(stream, out.size), out
 
 
-def sample_neighbours(
-    gpu: Launcher,
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    table: Array,
-    nodes: Array,
-    stream: np.ndarray,
-    out: Array,
-) -> int:
-    arguments = _graph_call((offsets, columns, weights, table), nodes, stream, out)
+def sample_neighbours(gpu: Launcher, edges: Arrays, nodes: Array, stream: np.ndarray, out: Array) -> int:
+    arguments = _graph_call(edges, nodes, stream, out)
     gpu.spread("sample_neighbours", out.size, *arguments, *gpu.new_call("sample_neighbours"))
     return OK
 
 
 def distinct_neighbours(
-    gpu: Launcher,
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    table: Array,
-    meta: Array,
-    nodes: Array,
-    stream: np.ndarray,
-    width: int,
-    out: Array,
+    gpu: Launcher, edges: Arrays, meta: Array, nodes: Array, stream: np.ndarray, width: int, out: Array
 ) -> int:
-    sums, links = graph.distinct_scratch(columns.size, table.size > 0, width)
+    sums, links = graph.distinct_scratch(edges[1].size, edges[3].size > 0, width)
     workers = _workers(out.size // max(width, 1), sums + links)
     empty = gpu.driver.empty
     own = (empty(workers * sums, np.float64), sums, empty(workers * links, np.int64), links, workers)
-    arguments = _graph_call((offsets, columns, weights, table), nodes, stream, out)
+    arguments = _graph_call(edges, nodes, stream, out)
     gpu.spread(
         "distinct_neighbours", workers, *arguments, meta, width, *own, *gpu.new_call("sample_neighbours")
     )
@@ -99,10 +80,7 @@ def distinct_neighbours(
 
 def walk_graph(
     gpu: Launcher,
-    offsets: Array,
-    columns: Array,
-    weights: Array,
-    table: Array,
+    edges: Arrays,
     totals: Array,
     starts: Array,
     p: float,
@@ -110,6 +88,6 @@ def walk_graph(
     stream: np.ndarray,
     out: Array,
 ) -> int:
-    arguments = _graph_call((offsets, columns, weights, table), starts, stream, out)
+    arguments = _graph_call(edges, starts, stream, out)
     gpu.spread("walk_graph", starts.size, *arguments, totals, p, q, *gpu.new_call("walk_graph"))
     return OK

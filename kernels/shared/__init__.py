@@ -4,11 +4,16 @@ Arrays arrive as raw pointers. Only operations that IEEE 754 rounds exactly are 
 order, so both devices produce the same bits.
 """
 
-from numba.extending import register_jitable
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-from .compiler import Function, part
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# All that compiled code may call, each with the name of its decorator. Numba is told when it is first needed.
+DECLARED: list[tuple[Any, str]] = []
 
 
 def shared(function: Function) -> Function:
     """Compile a small function into each of its callers, on either device."""
-    return part(register_jitable(forceinline=True, error_model="numpy")(function), inline=True)
+    DECLARED.append((function, "shared"))
+    return function

@@ -33,9 +33,11 @@ SUM, MIN, MAX = 0, 1, 2
 
 # The two int64 of a random `stream`, which is on the host for either device. A draw adds one to COUNTER.
 KEY, COUNTER = 0, 1
+DRAWN_BEFORE = 2  # A thread that makes a part of a call's draws has a stream with this third word.
 
 # What a kernel returns. After a fault it has changed nothing but its outputs.
 OK, BAD_INDEX, BAD_VALUE, NO_MASS, TOO_FEW, BAD_RANGE, BAD_CAST = 0, 1, 2, 3, 4, 5, 6
+RAISED = -(2**63) + 1  # In place of the result of a CPU kernel that raised, which none should.
 
 
 def plan_tree(capacity: int, op: int, prefixes: bool, least: bool) -> tuple[np.ndarray, int]:

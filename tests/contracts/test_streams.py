@@ -4,7 +4,6 @@ import multiprocessing
 import sys
 import threading
 
-import numba
 import numpy as np
 import pytest
 
@@ -80,7 +79,7 @@ LARGE = [
 def test_threads_do_not_change_the_draws(large_draw, monkeypatch):
     results = []
     for threads in (1, 2, 3):
-        monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", threads)
+        monkeypatch.setenv("NUMBA_NUM_THREADS", str(threads))
         results.append(large_draw())
     assert_same(results[1:], [results[0]] * 2)
 
@@ -129,7 +128,7 @@ def test_calls_from_several_threads_share_one_stream():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_during_a_call_gets_a_whole_object_and_a_working_pool(monkeypatch):
-    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "2")
     tree, stop = SumTree.from_weights(np.ones(10**5)), threading.Event()
     expected = LARGE[0]()
     tree[:], _ = 1, tree.sample(2, replace=False)

@@ -35,10 +35,9 @@ BATCHES = [1, 33, ONE_BLOCK, ONE_BLOCK + 1, 3 * ONE_BLOCK + 5]
 
 
 def test_both_devices_offer_the_same_functions():
-    assert cuda.__all__ == cpu.__all__
-    for name in cpu.__all__:
-        on_cpu, on_gpu = (list(inspect.signature(getattr(side, name)).parameters) for side in (cpu, cuda))
-        assert on_gpu == ["gpu", *on_cpu]
+    for name in cuda.__all__:
+        kernel, (gpu, *on_gpu) = cpu.KERNELS[name], inspect.signature(getattr(cuda, name)).parameters
+        assert (gpu, on_gpu) == ("gpu", kernel.names[: len(on_gpu) if kernel.scratch else None])
 
 
 @pytest.mark.parametrize("capacity", CAPACITIES)

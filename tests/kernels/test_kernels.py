@@ -3,10 +3,13 @@ import numpy as np
 import pytest
 
 from arraysample import SumTree
+from arraysample.kernels.compiler.routines import register
 from arraysample.kernels.shared.philox import philox
 from arraysample.kernels.shared.power import power
 from arraysample.kernels.shared.priority import LAST_SERIAL, serial_after
 from tests.support.helpers import fits, host
+
+register()
 
 
 @numba.njit

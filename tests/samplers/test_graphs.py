@@ -2,7 +2,6 @@ import itertools
 import tracemalloc
 from fractions import Fraction
 
-import numba
 import numpy as np
 import pytest
 from hypothesis import given
@@ -185,7 +184,7 @@ def test_split_calls_give_the_same_walks(q):
 
 @pytest.mark.parametrize(("count", "length"), [(pool.PARALLEL // 5 + 1, 9), (2, pool.PARALLEL)])
 def test_threads_do_not_change_the_walks(count, length, monkeypatch):
-    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 3)
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")
     shared, alone = (GraphSampler(from_dense(EDGES[:4, :4]), seed=0) for _ in range(2))
     starts = np.arange(count) % 4
     with pytest.raises(IndexError, match="is 4"):

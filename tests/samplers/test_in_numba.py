@@ -135,7 +135,7 @@ def test_loading_a_state_under_compiled_code_is_safe():
 
 def test_a_users_cache_serves_only_the_same_sources(tmp_path):
     (tmp_path / "user.py").write_text("""
-import sys, numba, arraysample
+import sys, numba, arraysample._samplers.in_numba
 arraysample._samplers.in_numba._TREE.name += sys.argv[1]
 
 @numba.njit(cache=True)

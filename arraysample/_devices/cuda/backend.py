@@ -39,7 +39,14 @@ from .rows import RowStager, view
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
 # These can refuse an input for what is on the device, so with input from the host they wait to raise.
-_CHECKED_ON_DEVICE = ("search", "check_written", "write_items", "sample_excluding", "sample_negatives")
+_CHECKED_ON_DEVICE = (
+    "search",
+    "check_written",
+    "write_items",
+    "sample_excluding",
+    "sample_negatives",
+    "distinct_negatives",
+)
 
 
 class _Lock:
@@ -137,7 +144,7 @@ class CudaBackend:
         functions = {name: partial(getattr(cuda, name), launcher) for name in cuda.__all__}
         for name in _CHECKED_ON_DEVICE:
             functions[name] = partial(_wait_if_from_host, launcher, self._uploads, getattr(cuda, name))
-        self.kernels: Any = SimpleNamespace(**functions)
+        self.kernels: Any = SimpleNamespace(**functions, load=lambda *_names: None)
         self.stager: Callable[..., Any] = partial(RowStager, self._driver, self.lock.cast_fields)
         self.view: Callable[..., Raw] = view
 

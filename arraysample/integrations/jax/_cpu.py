@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from ctypes import c_int64, c_void_p, sizeof
 
 import jax
-import llvmlite.binding
 import numpy as np
 
 from ..._checks.inputs import index_error, no_mass_error, value_error
-from ...kernels.cpu import xla
+from ...kernels.cpu import KERNELS, loader
 from ...kernels.cpu import xla_frame as ffi
 from ...kernels.shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, OK
 from ._inputs import KINDS, beta_error
@@ -149,8 +148,8 @@ def target(name: str) -> str:
     with _lock:
         if name not in _handlers:
             check_interface(probe())
-            llvmlite.binding.add_symbol(ffi.HOOK, ctypes.cast(_hook, c_void_p).value)
-            handler = ffi.compile_handler(getattr(xla, name))
-            _register(f"arraysample_{name}", c_void_p(handler.address))
+            loader.SYMBOLS[ffi.HOOK] = ctypes.cast(_hook, c_void_p).value or 0
+            handler = KERNELS[f"xla_{name}"].code().callback
+            _register(f"arraysample_{name}", c_void_p(handler))
             _handlers[name] = handler
     return f"arraysample_{name}"

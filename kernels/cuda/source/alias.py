@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from ...shared.alias import position_in_row, slot_and_coin
 from ...shared.layout import BAD_INDEX, CAPACITY, FAN, NO_MASS, TOO_FEW
+from ...shared.signatures import Floats, Ints, Words
 from ...shared.tree import bad_index
 from ...shared.without_replacement import LINKS, draw_excluding, draw_from_range
-from .common import Floats, Ints, Words, kernel, reject, shifted, thread, threads
+from .common import kernel, reject, shifted, thread, threads
 
 
 @kernel

@@ -6,7 +6,8 @@ import math
 
 from ...shared.layout import BAD_CAST
 from ...shared.power import bits_of
-from .common import Floats, Floats32, Ints, kernel, reject, thread, threads
+from ...shared.signatures import Floats, Floats32, Ints
+from .common import kernel, reject, thread, threads
 
 
 @kernel

@@ -1,23 +1,15 @@
-"""What every kernel uses: argument types, loops over the grid, atomics and rejecting a call."""
+"""What every kernel uses: loops over the grid, atomics and rejecting a call."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 from numba import cuda
 from numba.cuda.extending import intrinsic
 
 from ...shared import shared
 from ..protocol import CODE, LIMIT, POSITION, REJECTED, TICKET, VALUE
-
-# The build reads each kernel's signature from these annotations. `int` and `float` have 64 bits.
-Floats = Annotated[Any, "float64*"]
-Floats32 = Annotated[Any, "float32*"]
-Ints = Annotated[Any, "int64*"]
-Ints32 = Annotated[Any, "int32*"]
-Words = Annotated[Any, "uint64*"]
-Bytes = Annotated[Any, "uint8*"]
 
 KERNELS: list[Callable[..., None]] = []
 

@@ -6,9 +6,10 @@ from numba import cuda
 
 from ...shared import shared
 from ...shared.layout import DEPTH, NONZERO, TOO_FEW
+from ...shared.signatures import Floats, Ints
 from ...shared.tree import ROUND, round_size
 from ..protocol import LISTED
-from .common import Floats, Ints, kernel, reject, shifted, thread, threads
+from .common import kernel, reject, shifted, thread, threads
 from .tree import draw_leaf
 from .write import refresh_level
 

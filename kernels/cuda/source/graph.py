@@ -6,7 +6,8 @@ from ...shared import shared
 from ...shared.graph import bad_node, distinct_edges, propose
 from ...shared.layout import BAD_INDEX
 from ...shared.node2vec import step
-from .common import Floats, Ints, Ints32, Words, kernel, reject, shifted, thread, threads
+from ...shared.signatures import Floats, Ints, Ints32, Words
+from .common import kernel, reject, shifted, thread, threads
 
 
 @shared

@@ -8,8 +8,9 @@ from ...shared import shared
 from ...shared.alias import resolve, slot_and_coin
 from ...shared.layout import BAD_RANGE, DEPTH
 from ...shared.power import bits_of
+from ...shared.signatures import Floats, Floats32, Ints, Ints32, Words
 from ...shared.tree import bad_value, root
-from .common import Floats, Floats32, Ints, Ints32, Words, kernel, reject, thread, threads
+from .common import kernel, reject, thread, threads
 from .priority import draw_slots, draw_uniform
 from .tree import sample
 

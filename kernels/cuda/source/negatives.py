@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ...shared.layout import BAD_INDEX, BAD_RANGE, TOO_FEW
 from ...shared.negatives import chance_of, distinct_scratch, draw_negative, make_distinct
+from ...shared.signatures import Floats, Ints, Ints32, Words
 from ...shared.tree import bad_index
-from .common import Floats, Ints, Ints32, Words, kernel, reject, shifted, thread, threads
+from .common import kernel, reject, shifted, thread, threads
 
 
 @kernel

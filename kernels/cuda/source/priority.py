@@ -9,9 +9,10 @@ from numba import cuda
 from ...shared.layout import BAD_INDEX, CAPACITY, LEAST_GAP, NO_MASS, USED
 from ...shared.power import bits_of, float_of, power
 from ...shared.priority import read_slot, uniform_slot
+from ...shared.signatures import Floats, Floats32, Ints, Ints32
 from ...shared.tree import bad_index, root
 from ..protocol import LEAST
-from .common import Floats, Floats32, Ints, Ints32, atomic_min, kernel, reject, thread, threads
+from .common import atomic_min, kernel, reject, thread, threads
 from .tree import draw_leaf
 
 

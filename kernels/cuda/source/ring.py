@@ -5,10 +5,11 @@ from __future__ import annotations
 from ...shared.layout import BAD_INDEX, SERIAL
 from ...shared.priority import accepts_update, serial_after
 from ...shared.ring import level_count, unwritten
+from ...shared.signatures import Bytes, Ints, Ints32, Words
 from ...shared.trajectory import LINE_WORDS, end_episode, follow_line, next_slot, record_step, steps_of
 from ...shared.tree import bad_index
 from ..protocol import CHECK, CLAIM, REJECTED
-from .common import Bytes, Ints, Ints32, Words, atomic_max, kernel, reject, shifted, thread, threads
+from .common import atomic_max, kernel, reject, shifted, thread, threads
 
 
 @kernel

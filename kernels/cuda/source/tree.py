@@ -6,8 +6,9 @@ from ...shared import shared
 from ...shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, CAPACITY, DEPTH, NO_MASS
 from ...shared.philox import uniform
 from ...shared.power import bits_of
+from ...shared.signatures import Floats, Ints
 from ...shared.tree import bad_index, bad_range, bad_value, descend, reduce_range, root, scale, stratify
-from .common import Floats, Ints, kernel, reject, thread, threads
+from .common import kernel, reject, thread, threads
 
 
 @kernel

@@ -27,21 +27,11 @@ from ...shared.layout import (
 from ...shared.power import bits_of, float_of
 from ...shared.priority import accepts_update, mass_of, serial_after
 from ...shared.ring import advanced
+from ...shared.signatures import Floats, Floats32, Ints, Ints32
 from ...shared.trajectory import SLOT_BITS, SLOT_MASK
 from ...shared.tree import bad_index, bad_value, group_least, group_value, identity
 from ..protocol import ADD, AT_CURSOR, CHANGED, CHECK, CLAIM, LISTED, REFRESH, REJECTED, SET, STORE, UPDATE
-from .common import (
-    Floats,
-    Floats32,
-    Ints,
-    Ints32,
-    atomic_add,
-    atomic_max,
-    kernel,
-    reject,
-    thread,
-    threads,
-)
+from .common import atomic_add, atomic_max, kernel, reject, thread, threads
 
 
 @shared

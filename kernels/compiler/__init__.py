@@ -1,0 +1,1 @@
+"""Compiling CPU kernels with Numba. A process whose cache is warm never imports this."""
