@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import timeit
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import flashbax
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-import arraysample
-from arraysample._devices.locks import FORKS
-from arraysample._state.stream import Stream
 from arraysample.integrations.jax import ReplayBuffer
 from benchmarks.timing import duration, print_header, print_row, race
 
@@ -87,38 +81,7 @@ def step_times(items: Items, size: int, adds: bool) -> dict[str, float]:
     return {name: seconds / STEPS for name, seconds in race(entrants, rounds=11).items()}
 
 
-class Unwatched(Stream):
-    """A stream that looks out for forks alone."""
-
-    __slots__ = ()
-
-    def for_draw(self) -> np.ndarray:
-        return self.words if self._settled_at == FORKS[0] else self._settle()
-
-
-def print_watching() -> None:
-    """The difference is too small to see in a whole call, so it is timed apart and compared with one."""
-    table = arraysample.AliasSampler(np.ones(1000), seed=0)
-    names = {"table": table, "watched": Stream.from_seed(0), "unwatched": Unwatched.from_seed(0)}
-    calls = (
-        "watched.for_draw()",
-        "unwatched.for_draw()",
-        "table.sample()",
-        "table.sample(1)",
-        "table.sample(32)",
-    )
-    times = race({call: partial(timeit.Timer(call, globals=names).timeit, 1000) for call in calls})
-    cost = (times[calls[0]] - times[calls[1]]) / 1000
-    print_header("Looking out for a JAX trace, with JAX imported", ("Call", "Time", "Share", "Target"))
-    for call in calls[2:]:
-        share = 1000 * cost / times[call]
-        goal = "under 2%" + ("" if share < 0.02 else " (missed)")
-        name = call.replace("table", "AliasSampler")
-        print(f"| `{name}` | {duration(times[call] / 1000)} | {share:.1%} | {goal} |")
-
-
 def main() -> None:
-    print_watching()
     print_header("One step of a jitted scan")
     growth = {}
     for capacity, target in ((10**6, 2.5), (10**4, 1.2)):

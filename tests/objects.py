@@ -73,7 +73,11 @@ def draw(obj, size=20):
 
 def released_fields(result):
     """The fixtures of format 1 hold results, which then had no `future`."""
-    return {name: value for name, value in vars(result).items() if name != "future" or value}
+    return {
+        name: value
+        for name, value in vars(result).items()
+        if name != "_origin" and (name != "future" or value)
+    }
 
 
 def future(obj):

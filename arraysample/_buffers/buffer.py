@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from .._arrays.frameworks import ArrayLike, Framework
 from .._checks.arguments import flag, item_count
 from .._devices.backend import Backend, Device, Raw
+from .._devices.file_lock import another_buffer
 from .._devices.staged import open_storage, placement
 from .._nesting.containers import labelled, members
 from .._nesting.structure import key_from_json
+from .._process import PID
 from .._samplers.policies import Policy, open_policy
 from .._samplers.prioritized import PolicyMethods
 from .._samplers.results import Batch, Draw, register_results
 from .._state.container import PathLike
-from .._state.stateful import Seeded, State, reopen
+from .._state.stateful import State, reopen
 from .._state.stream import Seed, Stream
 from .folder import Folder, creating
 from .gather import Gather, Part, plan_gather
@@ -43,7 +45,7 @@ def empty_error() -> ValueError:
     return ValueError("The buffer is empty. Add items before drawing from it.")
 
 
-class Buffer(PolicyMethods, Seeded):
+class Buffer(PolicyMethods):
     __slots__ = ()
     _FORMAT = 2
     _HAS_GAPS: ClassVar[bool]  # Whether a written slot can be undrawable.
@@ -129,6 +131,7 @@ class Buffer(PolicyMethods, Seeded):
         return {
             **placement(self._backend),
             "folder": str(home.path),
+            "origin": home.index.get("origin"),
             "types": self._importable_types(),
             "attributes": getattr(self, "__dict__", {}),
         }
@@ -136,12 +139,30 @@ class Buffer(PolicyMethods, Seeded):
     def __setstate__(self, pickled: State) -> None:
         if "folder" not in pickled:
             return super().__setstate__(pickled)
-        self._attach(Folder.existing(pickled["folder"]), reopen(pickled))
+        folder = Folder.existing(pickled["folder"])
+        if folder.index.get("origin") != pickled.get("origin"):
+            raise another_buffer(folder.path)
+        self._attach(folder, reopen(pickled))
         getattr(self, "__dict__", {}).update(pickled["attributes"])
 
     def __len__(self) -> int:
         with self._backend.lock:
             return self._state.ring.count()
+
+    def _written_slots(self) -> list[int]:
+        with self._backend.lock:
+            return self._state.ring.slots_at(slice(None)).tolist()
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, self._written_slots())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return map(self.__getitem__, reversed(self._written_slots()))
+
+    def _take_over(self) -> None:
+        if not self._state.ring.home.shared:
+            super()._take_over()
+        self._backend.owner = PID[0]
 
     def _read(self, indices: ArrayLike, names: tuple[Any, ...] | None) -> Any:
         """Return whole items, or a dict of these top-level fields; None while nothing has a shape."""
@@ -203,6 +224,7 @@ class Buffer(PolicyMethods, Seeded):
             values: New values by field name, with the indices' shape as their leading axes. They are checked
                 as in `add`.
         """
+        self._before_change()
         backend, values = self._backend, named_values(values, "values")
         backend.kernels.load("write_items")
         while True:
@@ -223,6 +245,7 @@ class Buffer(PolicyMethods, Seeded):
 
         Earlier draws go stale, and `max_priority` is 1 again.
         """
+        self._before_change()
         with self._backend.lock:
             policy, stream, ring = self._state
             self._adopt(BufferState(policy.cleared(), stream, ring.cleared()))

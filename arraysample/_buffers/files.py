@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import mmap
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
-from .._devices.file_lock import need_file_locks
+from .._devices.file_lock import locked, need_file_locks
 from .._state.container import PathLike, undoing
 
 STATUS = "status"  # The first file of a folder.
@@ -53,19 +54,19 @@ def bytes_of(array: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def claiming(path: PathLike) -> Iterator[Path]:
-    """Claim an absent or empty folder, and leave it as it was if the block fails."""
+    """Claim an absent or empty folder, and leave it as it was if the block fails.
+
+    The status file is locked meanwhile, so that a process that comes second waits for a whole buffer.
+    """
     need_file_locks()
     folder = Path(path).resolve()
-    existed = folder.exists()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise FileExistsError
-        (folder / STATUS).touch(exist_ok=False)  # Only one of two processes gets past this.
-    except FileExistsError:
-        raise FileExistsError(
-            f"{folder} is not an empty folder. To use the buffer in it, call arraysample.attach(path)."
-        ) from None
+    existed, status = folder.exists(), folder / STATUS
+    taken = FileExistsError(
+        f"{folder} is not an empty folder. To use the buffer in it, call arraysample.attach(path)."
+    )
+    if existed and not (folder.is_dir() and set(os.listdir(folder)) <= {STATUS}):
+        raise taken
+    folder.mkdir(parents=True, exist_ok=True)
 
     def remove() -> None:
         for entry in folder.iterdir():
@@ -73,5 +74,18 @@ def claiming(path: PathLike) -> Iterator[Path]:
         if not existed:
             folder.rmdir()
 
-    with undoing(remove):
-        yield folder
+    with locked(status, "ab") as file:
+        if os.fstat(file.fileno()).st_size:
+            raise taken
+        with undoing(remove):
+            yield folder
+
+
+def wait_for_builder(folder: Path) -> None:
+    """A builder makes the status file, locks it, and only then gives it a size."""
+    with suppress(FileNotFoundError, IsADirectoryError):
+        for _ in range(200):
+            with locked(folder / STATUS) as file:
+                if os.fstat(file.fileno()).st_size or os.listdir(folder) != [STATUS]:
+                    return
+            time.sleep(0.01)

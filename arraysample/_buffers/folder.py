@@ -17,14 +17,15 @@ import numpy as np
 from .._arrays.frameworks import framework_of
 from .._checks.arguments import whole_number
 from .._devices.cpu import CpuBackend
-from .._devices.file_lock import FileLock, need_file_locks
+from .._devices.file_lock import FileLock, another_buffer, need_file_locks
+from .._samplers.origins import origin_of
 from .._samplers.policies import Policy
 from .._state.container import PathLike, damage_as_value_error, read_index, write_index
 from .._state.stateful import State
 from .._state.stream import MOST_DRAWS, Stream
 from ..kernels.cpu import entries, journal
 from ..kernels.shared.layout import COUNTER, HIGH
-from .files import STATUS, claiming, map_file, new_file
+from .files import STATUS, claiming, map_file, new_file, wait_for_builder
 from .layout import Layout
 from .recovery import finish_pending, leave_pending, undo
 from .ring import Memory, Ring
@@ -96,6 +97,7 @@ class Folder(Memory):
     def __init__(self, path: Path, status: np.ndarray) -> None:
         super().__init__()
         self.path, self._status = path, status.view(np.int64)
+        self._identity = os.stat(path / STATUS)  # No other file can get it while that one is mapped.
         self._arrays: dict[str, np.ndarray] = {}
         self._offered_types: list[type] | None = None  # The user's classes in this handle's first item.
         self._policy: Policy
@@ -105,11 +107,11 @@ class Folder(Memory):
     def existing(cls, path: PathLike) -> Folder:
         need_file_locks()
         path = Path(path).resolve()
+        wait_for_builder(path)
         names = os.listdir(path)
         if INDEX not in names and STATUS in names:
             raise ValueError(
-                f"{path} is damaged or unfinished: it has no {INDEX}. If no process is still building a "
-                "buffer there, remove the folder."
+                f"{path} is damaged or unfinished: it has no {INDEX}, and its builder is gone. Remove it."
             )
         if INDEX not in names:
             raise ValueError(f"{path} is a foreign folder: no buffer was built with it as folder=.")
@@ -122,7 +124,8 @@ class Folder(Memory):
     def empty_state(self) -> State:
         """Return the state of an empty buffer with this folder's settings."""
         kinds = {"masses": np.float64, "stamps": np.int32, "positions": np.int64, "following": np.int64}
-        return self.index | {key: np.empty(0, dtype) for key, dtype in kinds.items()}
+        arrays = {key: np.empty(0, dtype) for key, dtype in kinds.items()}
+        return {"origin": (origin_of(self.index)[0], 0, 0), **self.index, **arrays}
 
     def publish(self, state: Parts, snapshot: State) -> Parts:
         """Write out a new buffer, and return its state over the files. The index comes last."""
@@ -131,7 +134,7 @@ class Folder(Memory):
         settings = {
             key: value for key, value in snapshot.items() if not framework_of(value) and key != "structure"
         }
-        self.index = settings | {"filled": 0, "cursor": 0, "fields": None}
+        self.index = settings | {"filled": 0, "cursor": 0, "fields": None, "origin": list(state[0].origin)}
         write_index(self.path / INDEX, {"format": FORMAT, "buffer": self.index})
         return self.join(state)
 
@@ -157,12 +160,19 @@ class Folder(Memory):
         with lock:
             self._repair()
             ring.settle()
-        return state._replace(stream=Stream(arrays["stream"], shared=True))  # type: ignore[attr-defined]
+        state[1].words, state[1].shared = arrays["stream"], True
+        return state
+
+    def _own_path(self) -> Path:
+        """Return the path, unless the folder has been deleted and another buffer has taken its place."""
+        if not os.path.samestat(os.stat(self.path / STATUS), self._identity):
+            raise another_buffer(self.path)
+        return self.path
 
     def offer(self, ring: Ring, layout: Layout) -> np.ndarray:
         # Not the layout, which would keep this folder mapped, in a cycle.
         self._offered_types = layout.structure.types()
-        rows = new_file(self.path / "rows", layout.size)
+        rows = new_file(self._own_path() / "rows", layout.size)
         self._use_journal(new_file(self.path / "journal", ring.journal_size(layout)))
         write_index(self.path / _FIELDS, {"format": FORMAT, **layout.to_json(), "places": _places(layout)})
         return rows
@@ -171,11 +181,11 @@ class Folder(Memory):
         if not (stored or self._status[_FIXED]):
             if self._offered_types is not None:  # Give back the space of a first item that was refused.
                 for name in ("rows", "journal", _FIELDS):
-                    (self.path / name).unlink(missing_ok=True)
+                    (self._own_path() / name).unlink(missing_ok=True)
                 self._offered_types = None
             return None
         self._status[_FIXED] = 1
-        index = read_index(self.path / _FIELDS, FORMAT)
+        index = read_index(self._own_path() / _FIELDS, FORMAT)
         with _checking(self.path):
             types = self._offered_types or ()
             layout = Layout.from_json(ring.backend, ring.capacity, {**index, "types": types}, ring.item_name)
@@ -191,8 +201,9 @@ class Folder(Memory):
     def adopt(self, old: Parts, new: Parts) -> Parts:
         """The new arrays go into a file first, so that the next process can finish if this one is killed."""
         if new[0] is not old[0]:
+            path = self._own_path()
             self._status[_BUSY] += 1  # Leaving the lock early then leaves it set.
-            leave_pending(self.path, _replaceable(_arrays_of(new)))
+            leave_pending(path, _replaceable(_arrays_of(new)))
             self._repair()
             self._status[_BUSY] -= 1
         return old
@@ -200,7 +211,7 @@ class Folder(Memory):
     def _repair(self) -> None:
         """Take back or finish what a killed process left, check the arrays, and rebuild the sums."""
         arrays, policy = self._arrays, self._policy
-        with _checking(self.path):
+        with _checking(self._own_path()):
             undo(self.path, arrays)
             finish_pending(self.path, _replaceable(arrays))
             written, rows = arrays["written"], policy.capacity // len(arrays["written"])

@@ -28,9 +28,11 @@ Plan = TypeVar("Plan")
 
 def field_names(names: Any, argument: str) -> list[Any]:
     """Return one name or a collection of them as a list without repeats."""
-    if not isinstance(names, Iterable):
-        raise TypeError(f'{argument} is {names!r}; pass names of top-level fields, such as ["obs"].')
-    return list(dict.fromkeys([names] if isinstance(names, str) else names))
+    if names is None:
+        raise TypeError(f'{argument} is None; pass names of top-level fields, such as ["obs"].')
+    return list(
+        dict.fromkeys(names if isinstance(names, Iterable) and not isinstance(names, str) else [names])
+    )
 
 
 def _refuse_unstacked(structure: Structure, arrays: Sequence[Raw], name: str, count: int | None) -> None:

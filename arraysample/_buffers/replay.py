@@ -79,6 +79,7 @@ class ReplayBuffer(Buffer):
         return Ring(backend, item_count(state["capacity"]), 1, dtypes, home)
 
     def _store(self, items: Any, leading: Leading, priorities: ArrayLike) -> None:
+        self._before_change()
         backend = self._backend
         if priorities is not None:
             priorities = backend.floats(priorities, self._state.policy.bounds, True)
@@ -142,4 +143,6 @@ class ReplayBuffer(Buffer):
             except Exception:  # The framework cannot hold a value, or memory is short.
                 stream.advance(-len(indices))
                 raise
-            return Batch(next(results), next(results), next(results), layout.structure.build(results))
+            batch = Batch(next(results), next(results), next(results), layout.structure.build(results))
+            batch._origin = policy.origin
+            return batch

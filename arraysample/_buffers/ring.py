@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -12,11 +11,9 @@ import numpy as np
 
 from .._arrays.dtypes import as_dtype, dtype_name
 from .._checks.arguments import whole_number
-from .._checks.callers import users_level
 from .._checks.inputs import check_values, first_of, index_error
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Field, Leading, New, as_stored, column, unwritten_error
-from .._devices.locks import FORKS
 from .._devices.pieces import store_in_pieces
 from .._nesting.structure import key_from_json, key_to_json
 from .._samplers.policies import Policy
@@ -69,7 +66,6 @@ class Ring:
         self.written = backend.allocate(envs, np.int64)
         self.layout: Layout | None = None
         self.rows: Raw = None
-        self.forks = FORKS[0]
 
     @staticmethod
     def written_of(state: Mapping[str, Any], capacity: int, envs: int) -> np.ndarray:
@@ -189,22 +185,9 @@ class Ring:
         finally:
             self.settle()
 
-    def note_fork(self) -> None:
-        """Called by the first write in a forked child."""
-        self.forks = FORKS[0]
-        if not self.home.shared:
-            warnings.warn(
-                "This process was forked after the buffer was built, so it writes to a copy that its parent "
-                "will not see. To share a buffer between processes, build it with folder=.",
-                RuntimeWarning,
-                stacklevel=users_level(),
-            )
-
     def append(self, policy: Policy, new: New, priorities: Raw | None) -> None:
         source, plan, count, _, _ = new
         flat = policy.no_priorities if priorities is None else policy.flat_priorities(priorities, (count,))
-        if self.forks != FORKS[0]:
-            self.note_fork()
         if plan is None:
             return self._append_in_pieces(policy, new, flat)
         if count and (
@@ -231,8 +214,6 @@ class Ring:
     def write(self, policy: Policy, new: New, indices: Raw, stamps: Raw) -> None:
         """Replace the fields that `new` has. With `stamps`, skip the slots that no longer have them."""
         source, plan, count, _, _ = new
-        if self.forks != FORKS[0]:
-            self.note_fork()
         write = partial(
             self.backend.kernels.write_items, policy.stamps, self.rows, self.written, self.home.journal
         )

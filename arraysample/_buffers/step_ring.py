@@ -10,7 +10,6 @@ import numpy as np
 
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Leading, New
-from .._devices.locks import FORKS
 from .._devices.pieces import store_in_pieces
 from .._samplers.policies import Policy
 from .._state.stateful import State, stored_array
@@ -62,8 +61,6 @@ class StepRing(Ring):
     def append_steps(self, policy: Policy, new: New, finals: New | None, envs: Raw) -> None:
         source, plan, count, _, _ = new
         finals = finals or _NO_FINAL
-        if self.forks != FORKS[0]:
-            self.note_fork()
         if plan is None or finals[1] is None:
             return self._append_steps_in_pieces(policy, new, finals, envs)
         if count and self.backend.kernels.append_steps(

@@ -129,6 +129,7 @@ class TrajectoryBuffer(Buffer):
         return self._backend.put(np.array(listed, np.int64))
 
     def _store(self, steps: Any, done: ArrayLike, env_ids: ArrayLike, final: Any, time: Leading) -> None:
+        self._before_change()
         backend = self._backend
         while True:
             seen = self._state.ring
@@ -192,6 +193,7 @@ class TrajectoryBuffer(Buffer):
         Args:
             env_ids: Distinct environments; by default all.
         """
+        self._before_change()
         self._backend.kernels.load("end_episodes")
         while True:
             seen = self._state.ring
@@ -228,9 +230,11 @@ class TrajectoryBuffer(Buffer):
                     key, partial(WindowGather, layout, ring.windows, shape)
                 )
                 key_word, counter = stream.words.tolist()
-                return gather.run(
+                batch = gather.run(
                     ring.rows, ring.marks, ring.written, key_word, counter - len(indices), indices, *draw
                 )
             except Exception:  # The framework cannot hold a value, or memory is short.
                 stream.advance(-len(indices))
                 raise
+            batch._origin = policy.origin
+            return batch

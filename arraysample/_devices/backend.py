@@ -34,6 +34,7 @@ class Backend(Protocol):
     keeps_prefixes: bool  # Whether sum trees here keep running sums.
     kernels: Any  # `kernels.cpu.entries`, or the functions of the same names for a GPU.
     lock: Any
+    owner: int  # The process whose object this is. Another has it as a copy.
 
     def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> Raw:
         """Return contiguous int64. Their range is checked here or by the kernel."""

@@ -13,9 +13,9 @@ from .._arrays.frameworks import Array, ArrayLike, Framework, table_for, table_o
 from .._arrays.host import aligned_empty, to_numpy
 from .._arrays.interop import hand_over
 from .._checks.inputs import Bounds, host_array, host_floats, host_integers
+from .._process import PID, new_lock
 from ..kernels.cpu import entries
 from .columns import ColumnStager
-from .locks import new_lock
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
 _ndarray = np.ndarray
@@ -39,7 +39,7 @@ class CpuBackend:
         self.device = "cpu"
         self.framework = framework
         self.kernels: Any = entries
-        self.lock = new_lock()
+        self.lock, self.owner = new_lock(), PID[0]
         # Bound C functions rather than methods: a Python call is a tenth of a small draw.
         self.view: Callable[..., Any] = _ndarray
         self.item: Callable[..., Any] = _ndarray.item

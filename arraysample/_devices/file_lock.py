@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import IO
 
-from .locks import Lock
+from .._process import LOCK_FILES, Lock
 
 if hasattr(os, "posix_fallocate"):
     from fcntl import LOCK_EX, LOCK_UN, flock
-
-_open_locks: weakref.WeakSet[FileLock] = weakref.WeakSet()
 
 
 def need_file_locks() -> None:
@@ -25,14 +25,22 @@ def need_file_locks() -> None:
         )
 
 
-def _close_inherited() -> None:
-    """A child's copy of a descriptor would share the parent's lock, and keep it after the parent's death."""
-    for lock in _open_locks:
-        lock.close()
+def another_buffer(folder: Path) -> FileNotFoundError:
+    return FileNotFoundError(f"{folder} now holds another buffer. Attach to it afresh, or load a checkpoint.")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+def open_lock_file(path: Path, mode: str = "r+b") -> IO[bytes]:
+    """Open a file to lock. That is for writing, without which NFS refuses an exclusive lock."""
+    file = open(path, mode, buffering=0)  # noqa: SIM115  The caller closes it.
+    LOCK_FILES.add(file)
+    return file
+
+
+@contextmanager
+def locked(path: Path, mode: str = "r+b") -> Iterator[IO[bytes]]:
+    with open_lock_file(path, mode) as file:
+        flock(file, LOCK_EX)
+        yield file
 
 
 def _nothing(*_: object) -> None:
@@ -46,14 +54,14 @@ class FileLock:
     `threads` is the owner's own lock, which keeps its place in the order in which a fork takes them all.
     """
 
-    _file: IO[bytes] | None = None
+    _file: IO[bytes] = io.BytesIO()
+    _file.close()
 
     def __init__(self, threads: Lock, path: Path) -> None:
         self._threads, self._path, self._identity = threads, path, os.stat(path)
         self._is_owned: Callable[[], bool] = threads._is_owned  # type: ignore[attr-defined]
-        self._descriptor, self._held = -1, False
+        self._held = False
         self.guard(memoryview(bytearray(1)), _nothing)
-        _open_locks.add(self)
 
     def guard(self, busy: memoryview, repair: Callable[[], None]) -> None:
         """Keep `busy[0]`, which is in shared memory, above 0 while the lock is held.
@@ -62,26 +70,22 @@ class FileLock:
         """
         self._busy, self._repair = busy, repair
 
-    def _open(self) -> int:
-        self.close()
-        self._file = open(self._path, "rb", buffering=0)  # noqa: SIM115  It lives as long as the lock.
-        if not os.path.samestat(os.fstat(self._file.fileno()), self._identity):
-            raise FileNotFoundError(f"{self._path.parent} now holds another buffer. Attach to it afresh.")
-        self._descriptor = self._file.fileno()
-        return self._descriptor
+    def _open(self) -> IO[bytes]:
+        file = open_lock_file(self._path)
+        if not os.path.samestat(os.fstat(file.fileno()), self._identity):
+            file.close()
+            raise another_buffer(self._path.parent)
+        self._file = file
+        return file
 
-    def close(self) -> None:
-        self._descriptor = -1
-        if self._file is not None:
-            self._file.close()
-
-    __del__ = close
+    def __del__(self) -> None:
+        self._file.close()
 
     def __enter__(self) -> None:
         if not self._is_owned():
             self._threads.acquire()
         if not self._held:  # Also for a signal handler that interrupts this thread's wait.
-            flock(self._descriptor if self._descriptor >= 0 else self._open(), LOCK_EX)
+            flock(self._open() if self._file.closed else self._file, LOCK_EX)
             if self._busy[0]:
                 self._repair()
             self._busy[0] = 1
@@ -98,13 +102,14 @@ class FileLock:
             return _nothing
         watch: list[object] = []
         leave = partial(self._leave, watch)
-        return watch.append(weakref.ref(leave, self._abandon)) or leave  # type: ignore[func-returns-value]
+        watch.append(weakref.ref(leave, self._abandon))
+        return leave
 
     def _leave(self, watch: list[object], *exception: object) -> None:
         while self._held:  # A signal handler can take it again just after the system call.
             self._held = False
             self._busy[0] -= 1
-            flock(self._descriptor, LOCK_UN)
+            flock(self._file, LOCK_UN)
         self._threads.release()
         watch.clear()
 
@@ -112,6 +117,6 @@ class FileLock:
         """`busy` stays set, since a repair may not have finished."""
         if self._is_owned():
             self._held = False
-            if self._descriptor >= 0:
-                flock(self._descriptor, LOCK_UN)
+            if not self._file.closed:
+                flock(self._file, LOCK_UN)
             self._threads.release()

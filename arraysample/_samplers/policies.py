@@ -39,6 +39,7 @@ from ..kernels.shared.layout import (
 )
 from ..kernels.shared.priority import LAST_SERIAL
 from .nodes import Nodes
+from .origins import origin_of
 
 MOST_EXPONENT = 1000.0
 
@@ -86,6 +87,7 @@ class Policy:
         "no_stamps",
         "nodes",
         "normalize",
+        "origin",
         "stamps",
     )  # fmt: skip
 
@@ -93,6 +95,7 @@ class Policy:
 
     def __init__(self, backend: Backend, state: Mapping[str, Any], count: int, gaps: bool) -> None:
         self.backend, self.has_tree = backend, self.prioritized or gaps
+        self.origin = origin_of(state)
         self.capacity = capacity = item_count(state["capacity"])
         alpha = real_number(state["alpha"], "alpha", MOST_EXPONENT) * self.prioritized
         eps = real_number(state["eps"], "eps", LARGEST)
@@ -130,6 +133,7 @@ class Policy:
         meta = self.backend.get(self.meta)
         reals = meta.view(np.float64)
         return {
+            "family": self.origin[0],
             "capacity": self.capacity,
             "prioritized": self.prioritized,
             "alpha": reals.item(ALPHA),
@@ -143,7 +147,9 @@ class Policy:
 
     def rebuilt(self, count: int, **changes: Any) -> Policy:
         """Return a policy made afresh from the first `count` slots, which checks them."""
-        return open_policy(self.backend, {**self.snapshot(count), **changes}, count, self.has_tree)
+        return open_policy(
+            self.backend, {**self.snapshot(count), "origin": self.origin, **changes}, count, self.has_tree
+        )
 
     def cleared(self) -> Policy:
         """Return a policy with no slot in use. Its stamps go on counting, so that earlier draws are stale."""

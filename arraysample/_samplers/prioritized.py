@@ -13,17 +13,15 @@ from .._devices.backend import Backend, Device, Raw, open_backend
 from .._state.stateful import Seeded, State
 from .._state.stream import Seed, Stream
 from ..kernels.shared.layout import ALPHA, TOP, USED
+from .origins import shared_stamps
 from .policies import Policy, Prioritized, open_policy
 from .results import Draw, register_results
 
 
-class PolicyMethods:
+class PolicyMethods(Seeded):
     """The public face of a slot policy, for a `Stateful` whose state is a NamedTuple with a `policy`."""
 
     __slots__ = ()
-
-    _backend: Backend
-    _state: Any
 
     def _adopt(self, state: Any) -> None:
         """Replace the state with one that has another policy. The caller holds the lock."""
@@ -44,6 +42,8 @@ class PolicyMethods:
         )
         if stamps.shape != indices.shape:
             raise ValueError(f"draw.stamps has shape {stamps.shape} but draw.indices has {indices.shape}.")
+        if draw._origin != policy.origin and draw._origin is not None:
+            stamps = shared_stamps(backend, policy.origin, draw._origin, stamps)
         return indices, stamps
 
     @property
@@ -69,6 +69,7 @@ class PolicyMethods:
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
+        self._before_change()
         self._backend.kernels.load("read_slots", "find_masses")
         with self._backend.lock:
             self._adopt(
@@ -86,20 +87,24 @@ class PolicyMethods:
 
     @max_priority.setter
     def max_priority(self, value: float) -> None:
+        self._before_change()
         with self._backend.lock:
             self._state.policy.with_priorities("max_priority").set_max_priority(value)
 
     def update(self, draw: Draw | ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of drawn slots, skipping those that were rewritten or removed since.
 
-        No update makes an empty slot drawable. Among duplicates the last wins. A draw from another object
-        cannot be told from one of this, so keep them apart.
+        No update makes an empty slot drawable. Among duplicates the last wins.
 
         Args:
             draw: What `sample` returned. Plain indices of any shape serve too, but have no check for
                 rewritten slots.
             priorities: Non-negative numbers, such as `abs(td_error)`: one for each index, or one for all.
+
+        Raises:
+            ValueError: `draw` is from another object than this one, its copies or its checkpoints.
         """
+        self._before_change()
         backend, policy = self._backend, self._state.policy
         indices, stamps = self._slots_of(draw, policy)
         priorities = backend.floats(priorities, policy.bounds, True)
@@ -139,7 +144,7 @@ class _State(NamedTuple):
     stream: Stream
 
 
-class PrioritizedSampler(PolicyMethods, Seeded):
+class PrioritizedSampler(PolicyMethods):
     """Prioritized replay over slots of your own storage. `len` counts the slots in use.
 
     A slot's mass is `(priority + eps) ** alpha`, and it is drawn in proportion to that.
@@ -212,6 +217,7 @@ class PrioritizedSampler(PolicyMethods, Seeded):
             indices: Slots, of any shape.
             priorities: One for each index, or one for all; by default `max_priority`.
         """
+        self._before_change()
         backend, policy = self._backend, self._state.policy
         indices = backend.indices(indices, "indices", policy.capacity)
         priorities = None if priorities is None else backend.floats(priorities, policy.bounds, True)
@@ -224,6 +230,7 @@ class PrioritizedSampler(PolicyMethods, Seeded):
         Args:
             indices: Slots, of any shape.
         """
+        self._before_change()
         indices = self._backend.indices(indices, "indices", self.capacity)
         with self._backend.lock:
             self._state.policy.leave(indices)
@@ -250,4 +257,6 @@ class PrioritizedSampler(PolicyMethods, Seeded):
                     weights.reshape(shape),
                     stamps.reshape(shape),
                 )
-            return Draw(backend.export(indices), backend.export(weights), backend.export(stamps))
+            draw = Draw(backend.export(indices), backend.export(weights), backend.export(stamps))
+            draw._origin = policy.origin
+            return draw

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from .._arrays.frameworks import Framework
 
@@ -25,6 +25,8 @@ class Draw(Generic[Own]):
     indices: Own
     weights: Own
     stamps: Own
+    # Set by `sample`. With an annotation it would be a field, which every library would take for an array.
+    _origin = cast(Any, None)
 
 
 @dataclasses.dataclass(eq=False)

@@ -89,6 +89,7 @@ class Tree(Stateful):
             indices: Integers of any shape, or a slice.
             values: One for each index, or one for all.
         """
+        self._before_change()
         backend, state = self._backend, self._state
         bounds, capacity = state.bounds, state.nodes.capacity
         if type(indices) is slice:

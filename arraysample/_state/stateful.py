@@ -7,6 +7,8 @@ import importlib
 import math
 import types
 from collections.abc import Iterator, Mapping
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -15,9 +17,11 @@ from .._arrays.dtypes import DType
 from .._arrays.frameworks import NAMES, framework_name, framework_of
 from .._arrays.host import to_numpy
 from .._arrays.interop import hand_over
+from .._checks.transforms import refuse_transforms
 from .._devices.backend import Backend, Device, Raw
 from .._devices.staged import open_storage, placement
 from .._nesting.structure import loaded_type, type_name
+from .._process import PID, is_living_parent
 from .stream import Seed, Stream
 
 _CHUNK_BYTES = 1 << 22
@@ -49,6 +53,18 @@ def reopen(place: Mapping[str, Any]) -> Backend:
     return open_storage(place["device"], framework, place.get("storage_device"))
 
 
+def _sent(obj: Stateful) -> tuple[Any, ...]:
+    """Pickle an object for `multiprocessing`, so that the copy knows which process it came from."""
+    return *(*obj.__reduce_ex__(4), None, None, None)[:5], partial(_received, PID[0])
+
+
+def _received(sender: int, obj: Stateful, pickled: State) -> None:
+    obj.__setstate__(pickled)
+    obj._backend.owner = sender
+    if stream := getattr(obj._state, "stream", None):
+        stream.note_copy()
+
+
 class Stateful:
     """All that a subclass holds is the one object `_state`, so that one assignment replaces it whole.
 
@@ -62,6 +78,25 @@ class Stateful:
     _FORMAT: ClassVar[int] = 1  # The version of this class's states. `_restore` reads every earlier one.
     _backend: Backend
     _state: Any
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _sent)
+
+    def _before_change(self) -> None:
+        """Refuse a change that a transform would not repeat, or that would be lost with this process."""
+        refuse_transforms()
+        if self._backend.owner != PID[0]:
+            self._take_over()
+
+    def _take_over(self) -> None:
+        if is_living_parent(self._backend.owner):
+            raise RuntimeError(
+                f"This {type(self).__name__} is a copy of one in the parent process, which would never see "
+                "the change. To share a buffer between processes, build it with folder=. To keep a copy of "
+                "this process's own, use copy.deepcopy of it."
+            )
+        self._backend.owner = PID[0]
 
     def _snapshot(self) -> State:
         """Return JSON values, and views of arrays on the device. The caller holds the lock."""
@@ -130,15 +165,14 @@ class Stateful:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace everything but device and framework with a state.
 
-        Draws made after the state was taken are void: do not pass them to `update`.
-
         Args:
             state: What `state_dict` returned, for the same class and on any device.
         """
+        refuse_transforms()
         self.check()  # An earlier call's fault is not this state's.
         restored = self._from_state(state, self._backend)
         with self._backend.lock:
-            self._state = restored._state
+            self._state, self._backend.owner = restored._state, PID[0]
 
     def to(self: Self, device: Device) -> Self:
         """Return a copy in memory that continues the same random stream.
@@ -196,6 +230,7 @@ class Seeded(Stateful):
         Args:
             seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
         """
+        refuse_transforms()
         stream = Stream.from_seed(seed)
         with self._backend.lock:
             self._state.stream.restart(stream)

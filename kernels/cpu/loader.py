@@ -6,14 +6,13 @@ import contextlib
 import ctypes
 import functools
 import os
-import sys
-import threading
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_void_p, py_object
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._process import COMPILING
 from . import cache
 
 _METH_FASTCALL = 0x80
@@ -42,34 +41,7 @@ class Code(NamedTuple):
     callback: int
 
 
-_lock = threading.RLock()
 _loaded: dict[Callable[..., Any], Code] = {}
-_held_for_fork: list[Any] = []
-
-
-def hold_for_fork() -> None:
-    """Wait until no thread compiles or loads, since a child would inherit its locks held."""
-    _lock.acquire()
-    _held_for_fork.append(_lock)
-    # Users' own code is compiled under Numba's lock alone.
-    if numbas := getattr(sys.modules.get("numba.core.compiler_lock"), "global_compiler_lock", None):
-        numbas.acquire()
-        _held_for_fork.append(numbas)
-
-
-def release_after_fork() -> None:
-    held = _held_for_fork[::-1]
-    _held_for_fork.clear()
-    for lock in held:
-        lock.release()
-
-
-# A call takes its object's lock first, and so must a fork. Hooks run last registered first, so this module
-# has to be imported before the one that registers the objects' locks.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=hold_for_fork, after_in_parent=release_after_fork, after_in_child=release_after_fork
-    )
 
 
 class _Target:
@@ -101,7 +73,7 @@ _target = functools.cache(_Target)
 
 def machine_code(function: Callable[..., Any], work: Any) -> tuple[bytes, bool]:
     """Return a line of the symbols that a kernel needs, then its object file; and if that is cached."""
-    with _lock:
+    with COMPILING:
         target = _target()
         if code := cache.read(function.__name__, target.key):
             return code, True
@@ -134,7 +106,7 @@ def _link(name: str, code: bytes) -> Code:
 
 
 def load(function: Callable[..., Any], work: Any) -> Code:
-    with _lock:
+    with COMPILING:
         if function not in _loaded:
             _loaded[function] = _link(function.__name__, machine_code(function, work)[0])
         return _loaded[function]

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
+from ..._process import IN_CHILD, loader_worker
 from ..shared.layout import COUNTER, KEY
 
 PARALLEL = 262_144  # Draws from which a call is split. A part is at least half of this.
@@ -30,14 +30,7 @@ def _new_executor() -> None:
 
 
 _new_executor()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_executor)
-
-
-def loader_worker() -> Any:
-    """Return torch's record of this DataLoader worker, or None outside one. Never imports torch."""
-    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return get_worker_info and get_worker_info()
+IN_CHILD.append(_new_executor)
 
 
 def _threads() -> int:

@@ -1,6 +1,7 @@
 """A buffer in a folder, as one process and as several see it."""
 
 import copy
+import fcntl
 import gc
 import importlib
 import multiprocessing
@@ -8,15 +9,17 @@ import os
 import pickle
 import shutil
 import sys
-import warnings
+import time
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, SumTree, TrajectoryBuffer, attach, load, save
+from arraysample._devices import file_lock
 from tests.support.folders import (
     KINDS,
     PARTS,
@@ -282,29 +285,49 @@ def test_a_loader_worker_shares_the_stream_and_is_not_rekeyed(folder):
     assert_same_buffers(buffer, twin)
 
 
-@pytest.mark.parametrize("kind", ["replay", "trajectory"])
-def test_writing_to_a_forked_copy_warns_once_at_the_users_line(kind, folder):
-    every = calls(kind, np.random.default_rng(0))
+@pytest.mark.parametrize("had_items", [False, True])
+def test_a_handle_never_touches_a_new_buffer_in_its_deleted_folder(folder, had_items):
+    old = ReplayBuffer(7, folder=folder)
+    if had_items:
+        old.add(0)
+    pickled = pickle.dumps(old)
+    shutil.rmtree(folder)
+    new = ReplayBuffer(100, folder=folder)
+    new.extend(np.arange(50))
+    before = contents(new)
+    calls = [old.clear, lambda: setattr(old, "alpha", 0.1), lambda: pickle.loads(pickled)]
+    for call in calls + [lambda: old.add(1.5)] * (not had_items):
+        with pytest.raises(FileNotFoundError, match="another buffer"):
+            call()
+    assert contents(new) == contents(attach(folder)) == before
 
-    def warned(buffer, name):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            if len(buffer):
-                buffer.sample(1)
-            assert not caught
-            for _ in range(2):
-                every[name][0](buffer, PARTS)
-            filled(kind)  # One that the child builds is its own.
-        return [(each.category, each.filename, str(each.message)) for each in caught]
 
-    cases = [(filled(kind), name) for name in every.keys() & {"add", "extend", "final", "write"}]
-    for buffer, name in [*cases, (build(kind), "add")]:
-        ((category, file, message),) = Child(lambda b=buffer, n=name: warned(b, n)).result()
-        assert (category, file) == (RuntimeWarning, calls.__code__.co_filename)
-        assert "parent will not see" in message and "folder=" in message
-        assert warned(buffer, name) == []
-    shared = filled(kind, folder=folder)
-    assert Child(lambda: warned(shared, "add")).result() == []
+def test_of_processes_that_start_together_one_builds_and_the_others_attach(tmp_path):
+    def start(path, when):
+        time.sleep(max(when - time.time(), 0))
+        try:
+            buffer, built = ReplayBuffer(300_000, folder=path), True
+        except FileExistsError:
+            buffer, built = attach(path), False
+        buffer.add(1)
+        return built
+
+    for path in (tmp_path / str(number) for number in range(5)):
+        children = [Child(partial(start, path, when)) for when in [time.time() + 0.1] * 3]
+        assert sum(child.result() for child in children) == 1
+        assert len(attach(path)) == 3
+
+
+def test_the_lock_is_taken_on_a_file_that_is_open_for_writing(folder):
+    """NFS emulates flock by a record lock, which needs that."""
+
+    def as_on_nfs(file, operation):
+        assert fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        fcntl.flock(file, operation)
+
+    with mock.patch.object(file_lock, "flock", as_on_nfs):
+        ReplayBuffer(4, folder=folder).add(1)
+        assert len(attach(folder)) == 1
 
 
 def history(kind, **options):

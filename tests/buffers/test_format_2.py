@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, TrajectoryBuffer, load, save
-from tests.support.helpers import ROOT, assert_same
+from tests.support.helpers import ROOT, assert_same, fields_of
 
 FOLDER = ROOT / "tests" / "fixtures" / "format_2"
 
@@ -47,7 +47,7 @@ def use(buffer):
     for number in range(8, 13):
         feed(buffer, number)
         batch = buffer.sample(3)
-        results += [{**vars(batch), "weights": None}, len(buffer), buffer.num_drawable]
+        results += [{**fields_of(batch), "weights": None}, len(buffer), buffer.num_drawable]
     return [*results, buffer.probabilities(range(buffer.capacity))]
 
 

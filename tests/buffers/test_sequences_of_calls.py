@@ -15,7 +15,7 @@ from arraysample._devices import columns, pieces
 from arraysample._nesting.containers import map_leaves
 from tests.buffers.model import Model
 from tests.support.cuda import assert_same_bits, on_gpu
-from tests.support.helpers import assert_same, host
+from tests.support.helpers import assert_same, fields_of, host
 
 NAMES = "abc"
 EPS = 0.01
@@ -167,7 +167,7 @@ class Run:
             return
         shape = [(5,), (2, 3), ()][self.rng.choice([0, 0, 1, 2])]
         batch, twins = self.buffer.sample(shape), self.twin.sample(shape)
-        assert_same({**vars(batch), "weights": None}, {**vars(twins), "weights": None})
+        assert_same({**fields_of(batch), "weights": None}, {**fields_of(twins), "weights": None})
         rows = [drawable[slot] for slot in twins.indices.flat]
         masses = self.masses(rows)
         least = min(

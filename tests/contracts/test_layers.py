@@ -22,6 +22,7 @@ LAYERS = [
     "_arrays",
     "_nesting",
     "kernels",
+    "_process",
 ]
 DEPTHS = {name: depth for depth, line in enumerate(LAYERS) for name in line.split(" ")}
 

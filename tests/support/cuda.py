@@ -24,7 +24,7 @@ def uneven_weights(rng, shape):
 def assert_same_bits(got, expected):
     """Compare structures of arrays, on either device, and numbers, bit for bit."""
     if dataclasses.is_dataclass(expected):
-        assert_same_bits(vars(got), vars(expected))
+        assert_same_bits(fields_of(got), vars(expected))
     elif isinstance(expected, dict):
         assert list(got) == list(expected)
         assert_same_bits(list(got.values()), list(expected.values()))

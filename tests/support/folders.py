@@ -96,7 +96,7 @@ def contents(buffer, ignored=()):
     return {
         key: value.tobytes() if isinstance(value, np.ndarray) else value
         for key, value in buffer.state_dict().items()
-        if key not in ignored
+        if key not in ("family", *ignored)
     }
 
 

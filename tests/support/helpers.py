@@ -34,8 +34,9 @@ def assert_same(actual, expected):
     if parts is not None:
         assert type(actual).__name__ == type(expected).__name__
         assert list(members(actual)[0]) == list(parts[0])
-        for got, wanted in zip(members(actual)[1], parts[1], strict=True):
-            assert_same(got, wanted)
+        for key, got, wanted in zip(parts[0], members(actual)[1], parts[1], strict=True):
+            if key != "family":  # A state's one random name, by which twins tell their draws apart.
+                assert_same(got, wanted)
         return
     assert _type_of(actual) is _type_of(expected)
     if hasattr(expected, "shape"):

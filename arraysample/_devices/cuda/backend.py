@@ -28,11 +28,11 @@ from ..._checks.inputs import (
     host_floats,
     host_integers,
 )
+from ..._process import PID, new_lock
 from ...kernels import cuda
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.cuda.protocol import TICKET
 from ..fields import Field
-from ..locks import new_lock
 from .driver import Driver, Raw
 from .faults import late_error
 from .rows import RowStager, view
@@ -132,7 +132,7 @@ class CudaBackend:
     keeps_prefixes = False  # A thread adds up a group while it waits for memory anyway.
 
     def __init__(self, ordinal: int | None, framework: Framework) -> None:
-        self.framework = framework
+        self.framework, self.owner = framework, PID[0]
         self._table = table = table_for(framework, CUPY)
         self._shares = table.holds_gpu_memory()
         self._driver = Driver(ordinal, table if self._shares and table.shows_stream else CUPY)

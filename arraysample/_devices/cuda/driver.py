@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -16,6 +15,7 @@ import numpy as np
 from ..._arrays.frameworks import ArrayLike
 from ..._arrays.interop import share_gpu_memory
 from ..._arrays.tables import CUPY, TABLES, Table
+from ..._process import PID
 from ...kernels import cuda as kernels
 
 Raw = Any  # A cupy.ndarray.
@@ -30,16 +30,7 @@ _WITH_STREAMS = [table for table in TABLES.values() if table.shows_stream]
 _functions: dict[tuple[int, str], Any] = {}  # By device and kernel name.
 # Events, each with objects whose memory a kernel may use until it is done.
 _parked: collections.deque[tuple[Any, object]] = collections.deque()
-_started = _forked = False
-
-
-def _note_fork() -> None:
-    global _forked
-    _forked = _started
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+_started_in = 0  # The process that started CUDA, if any.
 
 
 def _fork_error() -> RuntimeError:
@@ -58,8 +49,8 @@ def _capture_error() -> RuntimeError:
 
 def _start() -> tuple[Any, int]:
     """Return CuPy and the number of GPUs, or say what is missing."""
-    global _started
-    if _forked:
+    global _started_in
+    if _started_in not in (0, PID[0]):
         raise _fork_error()
     try:
         import cupy
@@ -74,7 +65,7 @@ def _start() -> tuple[Any, int]:
             f'device="cuda" needs an NVIDIA GPU, and a driver that suits the installed CuPy ({error}). '
             'Install the driver and check it with `nvidia-smi`, or pass device="cpu".'
         ) from error
-    _started = True
+    _started_in = PID[0]
     return cupy, count
 
 
@@ -126,7 +117,7 @@ class Driver:
 
     def select(self) -> contextlib.AbstractContextManager[None]:
         """Return a context in which CuPy uses this device and the caller's stream."""
-        if _forked:
+        if _started_in != PID[0]:
             raise _fork_error()
         stream = self._cuda.get_current_stream(self.ordinal)
         # A capture on another framework's stream would leave our work out of the graph.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError('ShardedReplayBuffer needs Ray. Run pip install "arraysample[ray]".') from error
 
+from ..._process import IN_CHILD
 from ._shard import Shard
 
 # Shards reserve no CPU, so that they never wait for one. They are not restarted: one that came back empty
@@ -34,8 +34,7 @@ def _note_fork() -> None:
     _forked_from_ray = ray.is_initialized()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+IN_CHILD.append(_note_fork)
 
 
 def need_ray() -> None:

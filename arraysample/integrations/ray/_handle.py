@@ -19,10 +19,12 @@ from ..._buffers.layout import Layout
 from ..._buffers.replay import ReplayBuffer
 from ..._checks.arguments import Integer, Size, real_number, shape_of
 from ..._checks.inputs import PRIORITIES, check_indices, check_values, no_mass_error
+from ..._checks.transforms import refuse_transforms
 from ..._devices.backend import Backend, Device, open_backend, values_for
 from ..._devices.cpu import CpuBackend
 from ..._devices.fields import pack_on_host
 from ..._nesting.structure import key_from_json
+from ..._samplers.origins import shared_stamps
 from ..._samplers.policies import MOST_EXPONENT, no_priorities
 from ..._samplers.results import Batch, Draw
 from ..._state.container import PathLike
@@ -59,7 +61,7 @@ class ShardedReplayBuffer:
         seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
     """
 
-    _prioritized = True  # For the pickles that do not say.
+    _prioritized, _origin = True, None  # For the pickles that do not say.
 
     def __init__(
         self,
@@ -108,6 +110,8 @@ class ShardedReplayBuffer:
         actors.timeout, self._prioritized = timeout, settings["prioritized"]
         self._partition, self._turn, self._stream, self._layout = partition, turn, stream, layout
         self._dtypes = {key_from_json(key): name for key, name in settings["dtypes"]}
+        # Each shard counts its own stamps. The lowest is safe for all: at worst an update is skipped.
+        self._origin = *shards[0]["origin"][:2], min(shard["origin"][2] for shard in shards)
         self._by_buffer = settings["normalize"] == "buffer"
         self._bounds = PRIORITIES._replace(high=min(shard["highest"] for shard in shards))
         # The largest priority that this handle knows of, and the largest that it has told every shard.
@@ -127,6 +131,7 @@ class ShardedReplayBuffer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _stream=Stream.from_state(state["_stream"]))
+        self._stream.note_copy()
         # Copies that all began at one turn, as a task's do each time it runs, would fill one shard alone.
         self._turn = secrets.randbelow(self.capacity)
         self._settle(self._device, self._framework, None)
@@ -176,6 +181,7 @@ class ShardedReplayBuffer:
             priorities: One for each item, or one for all; by default the largest priority of all shards,
                 which may lag by a call.
         """
+        refuse_transforms()
         need_ray()
         if self._layout is None:
             self._layout = self._actors.call("fix_fields", {0: (None,)})[0] or self._layout
@@ -262,6 +268,7 @@ class ShardedReplayBuffer:
                 drawn = self._draw(count, width if stratified is None or stratified else 0, beta)
             batch = hand_over_batch(backend, self._known_fields(), drawn, shape)
             self._stream.advance(count)
+            batch._origin = self._origin
             return batch
 
     def update(self, draw: Draw | ArrayLike, priorities: ArrayLike) -> None:
@@ -272,11 +279,14 @@ class ShardedReplayBuffer:
                 overwritten items.
             priorities: Non-negative numbers, such as `abs(td_error)`: one for each index, or one for all.
         """
+        refuse_transforms()
         self._need_priorities("update")
         indices = _HOST.indices(draw.indices if isinstance(draw, Draw) else draw, "indices", self.capacity)
         stamps = _HOST.stamps(draw.stamps) if isinstance(draw, Draw) else None
         if stamps is not None and stamps.shape != indices.shape:
             raise ValueError(f"draw.stamps has shape {stamps.shape} but draw.indices has {indices.shape}.")
+        if self._origin and (origin := getattr(draw, "_origin", None)) and origin != self._origin:
+            stamps = shared_stamps(_HOST, self._origin, origin, stamps)
         check_indices(indices, "indices", self.capacity)
         values = self._priorities(priorities, indices.shape)
         owners = self._partition.owners(indices.ravel())
@@ -302,7 +312,7 @@ class ShardedReplayBuffer:
         return self._partition.capacity
 
     def reseed(self, seed: Seed) -> None:
-        """Restart this handle's random stream. Until then, a copy of a handle repeats the original's.
+        """Restart this handle's random stream. A copy of a seeded handle repeats the original's until then.
 
         Args:
             seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
@@ -319,6 +329,7 @@ class ShardedReplayBuffer:
         """
         moved = object.__new__(type(self))
         moved.__setstate__({**self.__getstate__(), "_device": device})
+        moved._stream = Stream.from_state(self._stream.state())
         moved._device, moved._turn = moved._results_backend().device, self._turn
         return moved
 

@@ -115,6 +115,7 @@ class Shard:
             "capacity": buffer.capacity,
             "settings": settings_of(buffer),
             "layout": self._layout,
+            "origin": self._policy.origin,
             "highest": self._policy.bounds.high,
             "top": self._exchange_top(0.0),
         }
