@@ -74,7 +74,7 @@ def test_a_bad_state_is_refused_whole(device, kind):
         (build(KINDS[KINDS.index(kind) - 1]).state_dict(), "not of a"),
         ({}, "not of"),
     ]
-    for key in set(good) - {"class"}:
+    for key in set(good) - {"class", "family"}:
         bad.append(({name: value for name, value in good.items() if name != key}, "damaged"))
         if key in ("leaves", "weights", "masses"):
             bad.append(({**good, key: np.full_like(good[key], np.nan)}, "damaged"))

@@ -160,4 +160,4 @@ def test_a_pickled_handle_of_format_1_opens(ray):
     handle, loaded = pickle.loads((FIXTURE.parent / "format_1/ray_handle.pickle").read_bytes()), load(FIXTURE)
     handle._actors.handles = loaded._actors.handles
     assert type(handle) is type(loaded) and len(handle) == len(loaded)
-    assert_same(vars(handle.sample(9)), vars(loaded.sample(9)))
+    assert_same(handle.sample(9), loaded.sample(9))

@@ -164,13 +164,12 @@ def test_a_new_alpha_is_as_if_it_had_always_been(device, normalize):
     for sampler in (changed, direct):
         sampler.add(range(6), [*priorities, 5])
         sampler.remove([5])
-    before = changed.sample(2)
-    direct.sample(2)
+    before = {sampler: sampler.sample(2) for sampler in (changed, direct)}
     changed.alpha = 1.7
     np.testing.assert_allclose(host(changed.priorities(range(8))), [*priorities, 0, 0, 0], 1e-12, 1e-16)
     assert host(changed.priorities(range(8))).min() == 0
     for sampler in (changed, direct):
-        sampler.update(before, 2)
+        sampler.update(before[sampler], 2)
         sampler.add([7])
     np.testing.assert_allclose(*(host(each.probabilities(range(8))) for each in (changed, direct)), 1e-12)
     np.testing.assert_allclose(*(host(each.sample(50).weights) for each in (changed, direct)), 1e-6)

@@ -6,6 +6,8 @@ import dataclasses
 
 import numpy as np
 
+from arraysample._nesting.containers import members
+
 
 def on_gpu(value):
     """Upload an array, or each array of a dict."""
@@ -24,10 +26,11 @@ def uneven_weights(rng, shape):
 def assert_same_bits(got, expected):
     """Compare structures of arrays, on either device, and numbers, bit for bit."""
     if dataclasses.is_dataclass(expected):
-        assert_same_bits(fields_of(got), vars(expected))
+        assert_same_bits(*members(got)[1:], *members(expected)[1:])
     elif isinstance(expected, dict):
         assert list(got) == list(expected)
-        assert_same_bits(list(got.values()), list(expected.values()))
+        for key in expected.keys() - {"family"}:  # A state's one random name.
+            assert_same_bits(got[key], expected[key])
     elif isinstance(expected, (list, tuple)):
         for pair in zip(got, expected, strict=True):
             assert_same_bits(*pair)

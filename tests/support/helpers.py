@@ -33,10 +33,12 @@ def assert_same(actual, expected):
     parts = members(expected)
     if parts is not None:
         assert type(actual).__name__ == type(expected).__name__
-        assert list(members(actual)[0]) == list(parts[0])
-        for key, got, wanted in zip(parts[0], members(actual)[1], parts[1], strict=True):
-            if key != "family":  # A state's one random name, by which twins tell their draws apart.
-                assert_same(got, wanted)
+        got, wanted = fields_of(actual), fields_of(expected)
+        for fields in (got, wanted):
+            fields.pop("family", None)  # A state's one random name, by which twins tell their draws apart.
+        assert list(got) == list(wanted)
+        for key in wanted:
+            assert_same(got[key], wanted[key])
         return
     assert _type_of(actual) is _type_of(expected)
     if hasattr(expected, "shape"):
@@ -48,6 +50,11 @@ def assert_same(actual, expected):
 def _type_of(value):
     """CuPy's arrays are what NumPy's are on the other device."""
     return np.ndarray if type(value).__module__ == "cupy" else type(value)
+
+
+def fields_of(result):
+    """A dataclass's fields, as a dict."""
+    return dict(zip(*members(result), strict=True))
 
 
 def indices_of(result):

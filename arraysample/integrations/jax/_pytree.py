@@ -158,7 +158,9 @@ class Pytree:
     def state_dict(self) -> State:
         """Return the state as the ordinary class of this name would, with the random stream of seed 0."""
         self.check()
-        return self._ordinary().state_dict()
+        state = self._ordinary().state_dict()
+        state.pop("family", None)  # A pytree is a value, and its batches belong to no one object.
+        return state
 
     @classmethod
     def from_state_dict(cls: type[Self], state: Mapping[str, Any], *, device: Device = None) -> Self:
@@ -179,7 +181,7 @@ class Pytree:
         for lane in np.ndindex(shape):
             ordinary = self._unflatten(self._static, [leaf[lane] for leaf in self._leaves])._ordinary()
             types = [cls for cls in ordinary._item_types() if loaded_type(type_name(cls)) is cls]
-            states.append({**ordinary.state_dict(), "types": types})
+            states.append({**ordinary.state_dict(), "family": None, "types": types})
         return {"device": self._static.platform, "shape": shape, "states": states}
 
     def __setstate__(self, pickled: State) -> None:
