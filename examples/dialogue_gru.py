@@ -12,6 +12,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +47,7 @@ def read_dialogues(path: Path, vocabulary_size: int) -> list[Dialogue]:
             turns = turns_of(line) if line.strip() else []
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}. Expected {FORM}.") from None
-        words = [re.findall(r"\w+|[^\w\s]", turn.lower()) for turn in turns]
+        words = [re.findall(r"\w+|[^\w\s]", unicodedata.normalize("NFC", turn).lower()) for turn in turns]
         if any(words):  # A batch without a single word would give the GRU nothing to read.
             dialogues.append(words)
     if not dialogues:

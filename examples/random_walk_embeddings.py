@@ -3,9 +3,12 @@
     python examples/random_walk_embeddings.py EDGES [-p P] [-q Q] [--show NODE ...]
 
 EDGES is tab-separated text with `source`, `target` and `weight` on each line, after an optional header line.
+Cells may be quoted, and further columns are ignored.
 """
 
 import argparse
+import csv
+import io
 import math
 from pathlib import Path
 
@@ -28,25 +31,18 @@ def number_or_none(text: str) -> float | None:
 
 def read_edges(path: Path) -> list[tuple[str, str, float]]:
     try:
-        lines = path.read_bytes().splitlines()
-    except OSError as error:
-        raise SystemExit(f"{path}: {error.strerror}; expected a file with lines of {FORM}.") from None
-    edges, first = [], True
-    for number, raw in enumerate(lines, 1):
-        try:
-            line = raw.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise SystemExit(f"{path}, line {number}: expected UTF-8 text, as {FORM}.") from None
-        if not line.strip():
-            continue
-        fields = [field.strip() for field in line.split("\t")]
-        whole = len(fields) == 3 and all(fields)
-        weight = number_or_none(fields[2]) if whole else None
+        rows = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")), delimiter="\t", strict=True)
+        lines = [(rows.line_num, [cell.strip() for cell in row]) for row in rows if "".join(row).strip()]
+    except (OSError, UnicodeError, csv.Error) as error:
+        raise SystemExit(f"{path}: {error}; expected UTF-8 lines of {FORM}.") from None
+    edges = []
+    for number, cells in lines:
+        whole = len(cells) >= 3 and all(cells[:3]) and "weight" not in cells[3:]
+        weight = number_or_none(cells[2]) if whole else None
         if weight is not None and 0 <= weight < math.inf:
-            edges.append((fields[0], fields[1], weight))
-        elif not (first and whole and weight is None):  # A header has three names.
-            raise SystemExit(f"{path}, line {number}: expected {FORM}; found {line[:80]!r}.")
-        first = False
+            edges.append((cells[0], cells[1], weight))
+        elif not (number == lines[0][0] and whole and weight is None):  # A header has three names.
+            raise SystemExit(f"{path}, line {number}: expected {FORM}; found {str(cells)[:80]}.")
     if not any(weight for _, _, weight in edges):
         raise SystemExit(f"{path} has no edge of weight above 0; expected lines of {FORM}.")
     return edges

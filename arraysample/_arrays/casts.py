@@ -89,7 +89,16 @@ def check_narrowing(array: Any, narrow: str) -> None:
         low, stop = _whole_range(np.dtype(narrow))
         for end in (int(array.min()), int(array.max())):
             if not low <= end < stop:
-                raise ValueError(
-                    f"{end} does not fit in {narrow}, the widest that JAX has without x64. "
-                    'Call jax.config.update("jax_enable_x64", True).'
-                )
+                _refuse_for_jax(end, narrow)
+
+
+def overflow_refused(narrow: str) -> np.errstate:
+    """Return a context in which NumPy's cast of floats to `narrow` refuses to make one infinite."""
+    return np.errstate(all="ignore", over="call", call=lambda *_: _refuse_for_jax("A value", narrow))
+
+
+def _refuse_for_jax(value: object, narrow: str) -> None:
+    raise ValueError(
+        f"{value} does not fit in {narrow}, the widest that JAX has without x64. "
+        'Call jax.config.update("jax_enable_x64", True).'
+    )

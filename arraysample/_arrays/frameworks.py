@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from .arrow import is_arrow
 from .tables import DLPACK, NUMPY, TABLES, ModuleTable, Table
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ def find_table(value: object) -> Table | None:
     cls = type(value)
     if cls in _by_type:
         return _by_type[cls]
-    found: Table | None = DLPACK if hasattr(cls, "__dlpack__") and not isinstance(value, np.generic) else None
+    is_array = hasattr(cls, "__dlpack__") and not (isinstance(value, np.generic) or is_arrow(value))
+    found: Table | None = DLPACK if is_array else None
     for name, table in TABLES.items():
         if any(isinstance(value, getattr(sys.modules.get(name), kind, ())) for kind in table.array_types):
             found = table

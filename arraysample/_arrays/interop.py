@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from .._nesting.containers import map_leaves
-from .casts import check_narrowing
+from . import arrow
+from .casts import check_narrowing, overflow_refused
 from .dtypes import as_dtype, is_small_float, name_of, same_size_integer
 from .frameworks import Array, ArrayLike, Framework, find_table, resolve_framework, table_for, table_of
 from .host import aligned_empty, check_holds, check_unmasked
-from .tables import CUPY, Table
+from .tables import CUPY, NUMPY, Table
 
 
 def convert(x: Any, framework: Framework, *, copy: bool | None = None) -> Any:
@@ -26,7 +27,7 @@ def convert(x: Any, framework: Framework, *, copy: bool | None = None) -> Any:
             copies, and False never does.
 
     Raises:
-        ValueError: `copy` is False and an array cannot be shared, or JAX without x64 cannot hold an integer.
+        ValueError: `copy` is False and an array cannot be shared, or JAX without x64 cannot hold a value.
 
     >>> convert({"x": np.arange(3)[::-1], "name": "a"}, "torch")
     {'x': tensor([2, 1, 0]), 'name': 'a'}
@@ -42,7 +43,7 @@ def convert(x: Any, framework: Framework, *, copy: bool | None = None) -> Any:
 def hand_over(value: ArrayLike, target: Framework, copy: bool | None = None) -> Array:
     """`convert` for one leaf and a resolved framework."""
     source, table = find_table(value), table_for(target)
-    if source is None:
+    if source is None and not arrow.is_column(value):
         return value
 
     def needs_copy(reason: str | None) -> bool:
@@ -50,6 +51,10 @@ def hand_over(value: ArrayLike, target: Framework, copy: bool | None = None) -> 
             raise ValueError(f"{table.name} cannot share this array: {reason}. Pass copy=None.")
         return bool(reason)
 
+    if source is None:
+        source, column, value = NUMPY, value, arrow.read(value, "An Arrow array")
+        if copy is False and value.size and not np.may_share_memory(value, arrow.read(column, "")):
+            needs_copy("Arrow does not hold it as one block of numbers")
     unsettled = needs_copy(source.own_obstacle(value, table))
     value = source.detach(value)
     if unsettled or (copy and source is table):
@@ -70,7 +75,7 @@ def hand_over(value: ArrayLike, target: Framework, copy: bool | None = None) -> 
     if narrow:
         check_narrowing(array, narrow)
     clean = aligned_empty(array.shape, narrow or as_dtype(array.dtype))
-    with np.errstate(over="ignore"):
+    with overflow_refused(name_of(clean.dtype)):
         np.copyto(clean, array, casting="unsafe")
     return table.share(clean)
 

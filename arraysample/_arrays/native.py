@@ -33,7 +33,7 @@ def adopt(array: ArrayLike, like: Array) -> Array:
     if find_table(array) is table:
         return array
     with table.on_device(like):
-        return table.move(hand_over(to_numpy(array), table.name), like)
+        return table.move(hand_over(to_numpy(array), table.name, table.immutable or None), like)
 
 
 def reshape(array: Array, shape: tuple[int, ...]) -> Array:
@@ -76,7 +76,22 @@ def reduce_rows(rows: Array, plans: Segments, how: str) -> Array:
         counts = per_sequence(np.maximum(plans.lengths, 1), rows).astype(name_of(result.dtype))
         with table.on_device(rows):
             result = result / table.place(counts, rows)
+    if how == "sum" and work in ("int64", "uint64") and not table.is_traced(result):
+        _check_sums(rows, plans, result)
     return table.cast(result, final) if final else result
+
+
+def _check_sums(rows: Array, plans: Segments, sums: Array) -> None:
+    """A sum that has wrapped around is at least 2**bits from the sum of the same rows as floats."""
+    bits = 8 * as_dtype(sums.dtype).itemsize
+    if 8 * as_dtype(rows.dtype).itemsize + 32 <= bits:  # There are too few rows for that.
+        return
+    rough, exact = NUMPY.reduce(to_numpy(rows).astype(float), plans, "sum"), to_numpy(sums)
+    if len(wrapped := np.argwhere(abs(rough - exact) > 2.0 ** (bits - 1))):
+        raise ValueError(
+            f"Sequence {wrapped[0, 0]} adds up to {rough[tuple(wrapped[0])]:.4g}, which {exact.dtype} cannot "
+            f"hold. Cast the rows to floats{', or enable x64 in JAX' if bits < 64 else ''}."
+        )
 
 
 @functools.lru_cache(maxsize=64, typed=True)
@@ -135,7 +150,7 @@ def _filler(value: ArrayLike, spelling: str, dtype: DType, table: Table) -> np.n
     in_torch = table is TORCH and is_small_float(name)  # Only torch has these without ml_dtypes.
     given, held = np.array(value), widened(name) if in_torch else as_dtype(dtype)
     if held.kind in "mM" and given.dtype.kind == "i":
-        given = given.view(held)
+        given = given.astype(np.int64).view(held)
     if held.kind != "O" and changed(given, held):
         return None
     filler = (given if held.kind == "c" else given.real).astype(held)

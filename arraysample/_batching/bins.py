@@ -14,7 +14,7 @@ from .._checks.inputs import check_indices, host_integers
 from ..kernels.cpu import entries
 from ..kernels.cpu.bins import COLUMNS, LENGTH, OWNER, START
 from .lengths import Fill, checked_lengths, counted, flat_rows
-from .plans import offsets_of, ranges
+from .plans import offsets_of, padding_mask, ranges
 
 
 class _Layout(NamedTuple):
@@ -90,7 +90,7 @@ class Bins:
         """
         layout, count = self._layout, len(self)
         if isinstance(indices, slice):
-            chosen = np.arange(*indices.indices(count))
+            chosen = np.arange(*indices.indices(count), dtype=np.int64)
         else:
             chosen = host_integers(indices, "indices")
             check_indices(chosen, "indices", count)
@@ -169,14 +169,14 @@ class Bins:
         """Return where each piece starts, counted through all bins."""
         layout = self._layout
         before = offsets_of(layout.lengths)
-        padding_before = np.arange(len(self)) * layout.width - before[layout.bounds[:-1]]
+        padding_before = np.arange(len(self), dtype=np.int64) * layout.width - before[layout.bounds[:-1]]
         return before[:-1] + np.repeat(padding_before, np.diff(layout.bounds))
 
     def _spread(self, rows: Array, value: Fill) -> Array:
         """Pad rows that already lie in the order of the pieces."""
         layout = self._layout
         filled = np.diff(offsets_of(layout.lengths)[layout.bounds])
-        return spread(rows, np.arange(layout.width) < filled[:, None], value, "value")
+        return spread(rows, padding_mask(filled, layout.width), value, "value")
 
 
 def _fitted(lengths: np.ndarray, width: int, split: bool) -> _Layout:

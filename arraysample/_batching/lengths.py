@@ -9,9 +9,8 @@ import numpy as np
 from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.host import to_numpy
 from .._checks.arguments import MAX_ITEMS
-from .._checks.inputs import check_rising
-from .arrow import is_arrow_type, rows_of_column
-from .stacking import Origin, as_array, is_leaf
+from .._checks.inputs import check_rising, check_rows, host_array
+from .stacking import as_array, is_leaf
 
 Fill = complex | str | np.generic  # What padding holds.
 
@@ -47,7 +46,7 @@ def lengths_between(offsets: ArrayLike) -> np.ndarray:
 
 def counted(value: ArrayLike, name: str, count: int, unit: str, fill: Fill = 0) -> Array:
     """Return `value` as an array of `count` rows, one per `unit`. `fill` is what will be put beside them."""
-    array = _array(value, name)
+    array = as_array(value, name)
     if not len(array.shape) or array.shape[0] != count:
         raise ValueError(
             f"{name} has shape {tuple(array.shape)} but needs {count} rows. "
@@ -62,28 +61,15 @@ def flat_rows(value: ArrayLike, name: str, count: int, fill: Fill = 0) -> Array:
     return counted(value, name, count, "element of every sequence", fill)
 
 
-def _array(value: ArrayLike, name: str) -> Array:
-    if is_arrow_type(type(value)):
-        return rows_of_column(value, Origin(lambda index: f"{name}[{index}]"))
-    return as_array(value, name)
-
-
-def _without_wrapper(value: ArrayLike) -> ArrayLike:
-    """Read a column of pandas or of a Hugging Face dataset, which is where lengths are often kept."""
-    if isinstance(value, (str, bytes, list, range)) or is_leaf(value) or is_arrow_type(type(value)):
-        return value
-    if isinstance(value, Sequence):
-        return list(value)
-    return np.asarray(value) if hasattr(value, "__array__") else value
-
-
 def _integers(value: ArrayLike, name: str, noun: str, form: str) -> np.ndarray:
     """Return a 1-D array of integers on the host. It may alias `value`."""
-    array = value if type(value) is np.ndarray else _array(_without_wrapper(value), name)
+    check_rows(value, name)
+    # Lengths are often kept in a column of pandas or of a Hugging Face dataset.
+    plain = isinstance(value, (list, tuple, str, bytes)) or is_leaf(value)
+    column = not plain and (isinstance(value, Sequence) or hasattr(value, "__array__"))
+    array = host_array(value, name) if column else as_array(value, name)
     if len(array.shape) != 1:
         raise ValueError(f"{name} has shape {tuple(array.shape)}; it must hold {form}.")
-    if array.shape[0] > MAX_ITEMS:
-        raise ValueError(f"{name} holds {array.shape[0]} sequences; the limit is {MAX_ITEMS}.")
     array = to_numpy(array)
     if not array.size:
         return np.empty(0, np.int64)

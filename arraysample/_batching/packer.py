@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from .._arrays import arrow
 from .._arrays.frameworks import Array, ArrayLike
 from .._nesting.containers import MAX_DEPTH
-from . import arrow
+from .._nesting.origins import Origin
 from .lengths import checked_lengths
 from .plans import offsets_of
 from .sequences import Sequences, attributes_but
-from .stacking import Origin, chain, concatenate, lengths_of, rows_of
+from .stacking import chain, concatenate, lengths_of, rows_of
 
 _LEVELS = ("dialog", "round", "word")
 
@@ -86,7 +88,7 @@ class Packer:
                     f"{arrays[depth - 1].sum()}. Pass one length for each {names[depth]}."
                 )
         packer = cls.__new__(cls)
-        packer._set_up(names, [np.array([len(arrays[0])]), *arrays])
+        packer._set_up(names, [np.array([len(arrays[0])], np.int64), *arrays])
         return packer
 
     def __repr__(self) -> str:
@@ -154,11 +156,11 @@ class _Lists:
         self._column: arrow.Column | None = None  # All members of the lists, if Arrow holds them.
         if not isinstance(lists, list):
             self.lengths, self._column = arrow.opened(lists, origin)
-        elif len(lists) == 1 and arrow.is_arrow_type(type(lists[0])):
-            self.lengths, self._column = np.array([len(lists[0])]), lists[0]
+        elif len(lists) == 1 and arrow.is_column(lists[0]):
+            self.lengths, self._column = np.array([len(lists[0])], np.int64), lists[0]
         else:
             types = set(map(type, lists))
-            if any(map(arrow.is_arrow_type, types)):
+            if not types <= {list, tuple, np.ndarray} and "pyarrow" in sys.modules:
                 lists = [self._without_arrow(value, index) for index, value in enumerate(lists)]
                 types = set(map(type, lists))
             self.lengths, self._lists = lengths_of(lists, types, origin), lists
@@ -180,7 +182,7 @@ class _Lists:
             arrow.checked(self._column, self.origin.inside(self.lengths))
 
     def _without_arrow(self, value: Any, index: int) -> Any:
-        if not arrow.is_arrow_type(type(value)):
+        if not arrow.is_column(value):
             return value
         origin = self.origin._replace(name=lambda row: f"{self.origin.name(index)}[{row}]")
         return arrow.as_list_or_array(value, origin)

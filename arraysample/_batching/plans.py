@@ -6,9 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from .._checks.arguments import MAX_ITEMS
 
-def padding_mask(lengths: np.ndarray, multiple: int) -> np.ndarray:
-    width = -(-int(lengths.max(initial=0)) // multiple) * multiple
+
+def padding_mask(lengths: np.ndarray, width: int) -> np.ndarray:
+    if len(lengths) * width > MAX_ITEMS:
+        raise ValueError(f"Padding to [{len(lengths)}, {width}] takes over {MAX_ITEMS} places. Pad less.")
     return np.arange(width) < lengths[:, None]
 
 
@@ -68,7 +71,7 @@ class Plans:
 
     @_lazy
     def owners(self) -> np.ndarray:
-        return np.repeat(np.arange(self.count), self.lengths)
+        return np.repeat(np.arange(self.count, dtype=np.int64), self.lengths)
 
     @_lazy
     def positions(self) -> np.ndarray:

@@ -49,7 +49,8 @@ class Packed(NamedTuple):
 class Sequences:
     """Sequences of the given lengths, whose rows lie one after another along an array's first axis.
 
-    Every method indexes in its input's own framework and on its device, so gradients flow.
+    Every method indexes in its input's own framework and on its device, so gradients flow. Each read of
+    an attribute makes a new array.
 
     >>> sequences = Sequences([1, 0, 2])
     >>> sequences.pack([7, 8, 9]).data
@@ -65,7 +66,6 @@ class Sequences:
 
     def __init__(self, lengths: ArrayLike) -> None:
         self._plans = Plans(checked_lengths(lengths, "lengths"))
-        self._copies: dict[str, np.ndarray] = {}
 
     @classmethod
     def from_offsets(cls, offsets: ArrayLike) -> Sequences:
@@ -80,7 +80,7 @@ class Sequences:
         return cls(lengths_between(offsets))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**attributes_but(self, "_plans", "_copies"), "lengths": self._plans.lengths}
+        return {**attributes_but(self, "_plans"), "lengths": self._plans.lengths}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -138,7 +138,8 @@ class Sequences:
     def reduce(self, rows: ArrayLike, how: Reduction, value: Fill = 0) -> Array:
         """Pool each sequence's rows into one, without padding. The result is `[B, ...]`.
 
-        Floats keep their dtype. Bools and integers are summed in 64 bits and averaged as floats.
+        Floats keep their dtype. Bools and integers are summed in 64 bits (32 in JAX without x64), and
+        averaged as floats.
 
         >>> Sequences([2, 0, 1]).reduce([1, 2, 5], "sum", value=-1)
         array([ 3, -1,  5])
@@ -149,7 +150,8 @@ class Sequences:
             value: What an empty sequence gives, 0 by default.
 
         Raises:
-            ValueError: The result's dtype cannot hold `value`, whether or not a sequence is empty.
+            ValueError: The result's dtype cannot hold `value`, whether or not a sequence is empty; or it
+                cannot hold a sum of integers. Traced rows have no values to check, so their sums wrap around.
         """
         plans, rows = self._plans, self._rows(rows, "rows", value)
         one_of(how, "how", _REDUCTIONS)
@@ -232,7 +234,8 @@ class Sequences:
             ValueError: The rows' dtype cannot hold `value`.
         """
         rows = self._rows(rows, "rows", value)
-        mask = padding_mask(self._plans.lengths, item_count(multiple, "multiple"))
+        multiple = item_count(multiple, "multiple")
+        mask = padding_mask(self._plans.lengths, -(-self._plans.longest // multiple) * multiple)
         return Padded(spread(rows, mask, value, "value"), place(mask, rows))
 
     def unpad(self, padded: Padded | ArrayLike) -> Array:
@@ -248,7 +251,7 @@ class Sequences:
                 f"padded has shape {tuple(data.shape)} but the longest sequence has {plans.longest} rows. "
                 "Pass an array of shape [sequences, length, ...]."
             )
-        mask = np.arange(data.shape[1]) < plans.lengths[:, None]
+        mask = padding_mask(plans.lengths, data.shape[1])
         if isinstance(padded, Padded) and _differs(padded.mask, mask):
             raise ValueError("padded.mask does not fit these lengths. Unpad with the Sequences that padded.")
         return take(reshape(data, (mask.size, *data.shape[2:])), np.flatnonzero(mask))
@@ -291,9 +294,7 @@ class Sequences:
 
     def _copy_of(self, name: str) -> np.ndarray:
         # The plans must not be open to writes, and torch warns about read-only arrays.
-        if name not in self._copies:
-            self._copies[name] = getattr(self._plans, name).copy()
-        return self._copies[name]
+        return getattr(self._plans, name).copy()
 
     def _per_sequence(self, value: ArrayLike, name: str = "per_sequence") -> Array:
         return counted(value, name, self._plans.count, "sequence")

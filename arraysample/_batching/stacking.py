@@ -3,45 +3,26 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter, countOf
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from .._arrays.arrow import is_arrow, read, without_arrow
 from .._arrays.dtypes import is_numeric
 from .._arrays.frameworks import Array, ArrayLike, find_table, table_of
 from .._arrays.host import PYTHON_NUMBERS, from_numbers, to_numpy
 from .._arrays.native import adopt, cast, promotion_dtype, reshape
 from .._arrays.shared_memory import host_result, write_through_file
-from .._arrays.tables import DLPACK, NUMPY
+from .._arrays.tables import DLPACK, NUMPY, TORCH
 from .._checks.arguments import shown
-from .._nesting.containers import check_depth, step
+from .._checks.inputs import check_item_limit, check_rows
+from .._nesting.containers import check_depth, same_attributes
+from .._nesting.origins import Origin, check_same
 
 _LISTS = (list, tuple, range)
 _dtype_of = attrgetter("dtype")
-
-
-class Origin(NamedTuple):
-    """Where a list of values came from, for messages."""
-
-    name: Callable[[int], str]
-    shape_remedy: str = "Give them one shape."
-    type_remedy: str = "Pass numbers or numeric arrays."
-
-    def member(self, container: object, key: object) -> Origin:
-        """Return the origin of one member of each value, which are containers like this one."""
-        return Origin(lambda index: self.name(index) + step(container, key), *self[1:])
-
-    def inside(self, lengths: Sequence[int] | np.ndarray) -> Origin:
-        """Return the origin of the values' members, given how many each value has."""
-
-        def name(index: int) -> str:
-            ends = np.cumsum(lengths)
-            owner = int(np.searchsorted(ends, index, side="right"))
-            return f"{self.name(owner)}[{index - ends[owner] + lengths[owner]}]"
-
-        return Origin(name, self.shape_remedy, self.type_remedy)
 
 
 def types_of(values: Sequence[object]) -> set[type]:
@@ -60,8 +41,9 @@ def shape_of(leaf: ArrayLike) -> tuple[int, ...]:
 
 def rows_of(value: ArrayLike) -> Sequence[ArrayLike]:
     """Return a list as it is, and an array as a sequence of its rows, which stay arrays."""
-    if isinstance(value, _LISTS):
+    if isinstance(value, (list, tuple)):
         return value
+    check_rows(value, "An array")
     return table.rows(value) if (table := find_table(value)) else list(value)
 
 
@@ -76,8 +58,11 @@ def chain(values: Iterable[Any]) -> list[Any]:
 def as_array(value: ArrayLike, name: str) -> Array:
     """Return an array as it is, and make one of a list."""
     if isinstance(value, _LISTS):
-        return stack(value, Origin(lambda index: f"{name}[{index}]"))
+        check_item_limit(value, name)
+        return stack(value, Origin.of(name))
     if not is_leaf(value) or isinstance(value, np.ma.MaskedArray):
+        if is_arrow(value):
+            return read(value, name)
         raise TypeError(f"{name} is of type {type(value).__name__}. Pass an array or a list.")
     return np.asarray(value) if table_of(value) is NUMPY else value
 
@@ -173,6 +158,7 @@ def _among(chosen: dict[int, Array], origin: Origin) -> tuple[list[Array], Origi
 def _stack_list(value: ArrayLike, origin: Origin, index: int) -> Array:
     if not isinstance(value, _LISTS):
         return value
+    check_item_limit(value, origin.name(index))
     return stack(value, origin._replace(name=lambda row: f"{origin.name(index)}[{row}]"))
 
 
@@ -198,7 +184,9 @@ def lengths_of(
 
 
 def _join(values: Sequence[ArrayLike], origin: Origin, axis: int | None, shared: bool) -> Array:
-    like, types = _framework_example(values, origin), set(map(type, values))
+    if len(types := types_of(values)) > 1 or not is_leaf(values[0]):
+        types = types_of(values := without_arrow(values, origin))
+    like = _framework_example(values, origin)
     table, arrays = table_of(like), values
     if table.joins_on_host:
         if types != {np.ndarray} or not all(map(is_numeric, set(map(_dtype_of, values)))):
@@ -217,12 +205,17 @@ def _join(values: Sequence[ArrayLike], origin: Origin, axis: int | None, shared:
     if not table.compares_shapes or axis is None:
         _check_shapes(arrays, origin, axis)
     try:
-        return table.join(arrays, axis, shared)
+        joined = table.join(arrays, axis, shared)
     except (IndexError, RuntimeError):
         _check_shapes(arrays, origin, axis)
         devices = [str(getattr(array, "device", None)) for array in arrays]
         check_same(devices, "device", Origin(origin.name, "Move them to one device."))
         raise
+    # torch gives a subclass's result the attributes of the first input.
+    unlike = table is TORCH and TORCH.is_decorated(joined)
+    if unlike and not (len(types) == 1 and all(same_attributes(array, like) for array in arrays)):
+        return joined.as_subclass(TORCH.module.Tensor)
+    return joined
 
 
 def _framework_example(values: Sequence[ArrayLike], origin: Origin) -> ArrayLike:
@@ -276,12 +269,3 @@ def _check_shapes(arrays: Sequence[Array], origin: Origin, axis: int | None) -> 
         check_same([tuple(array.shape)[1:] for array in arrays], "rows of shape", Origin(origin.name, remedy))
     else:
         check_same([tuple(array.shape) for array in arrays], "shape", origin)
-
-
-def check_same(traits: list[Any], noun: str, origin: Origin) -> None:
-    if traits.count(traits[0]) != len(traits):
-        index = next(index for index, trait in enumerate(traits) if trait != traits[0])
-        raise ValueError(
-            f"{origin.name(index)} has {noun} {traits[index]} but {origin.name(0)} has {traits[0]}. "
-            f"{origin.shape_remedy}"
-        ) from None

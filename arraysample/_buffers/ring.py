@@ -74,7 +74,8 @@ class Ring:
         most = 0 if state["fields"] is None else capacity if level else rows
         filled, cursors = (
             np.array(
-                [whole_number(value, key, most=limit) for value in ([state[key]] if level else state[key])]
+                [whole_number(value, key, most=limit) for value in ([state[key]] if level else state[key])],
+                np.int64,
             )
             for key, limit in (("filled", most), ("cursor", capacity - 1 if level else rows - 1))
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._arrays.frameworks import ArrayLike
 from .._devices.fields import Field
-from .._nesting.containers import is_pandas
+from .._nesting.containers import frame_columns, is_pandas
 
 
 def _labels(leaf: ArrayLike) -> list[object] | None:
@@ -38,8 +38,8 @@ def check_table(field: Field, leaf: ArrayLike) -> None:
             f"{field.name} has the labels {labels}, but it is stored as a matrix whose columns the first "
             f"item fixed as {list(field.labels)}. Select those, in that order."
         )
-    if is_pandas(leaf, "DataFrame") and field.dtype.kind == "f":
-        for label, column in leaf.items():
+    if field.dtype.kind == "f":
+        for label, column in frame_columns(leaf) or ():
             _check_integers(field, label, np.asarray(column))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arrays import arrow
 from .._arrays.dtypes import is_numeric
 from .._arrays.frameworks import ArrayLike, find_table
 from .._arrays.host import PYTHON_NUMBERS, check_unmasked, from_numbers, to_numpy
 from .._arrays.native import without_small_floats
-from .._nesting.containers import check_depth, is_pandas
+from .._nesting.containers import check_depth, frame_columns, is_from, is_pandas, step
 from .arguments import MAX_ITEMS, shown
 
 LARGEST = sys.float_info.max
@@ -50,15 +52,28 @@ def host_array(value: ArrayLike, name: str, depth: int = 0) -> np.ndarray:
     if type(value) is np.ndarray:
         return value
     if type(value) in _NUMBERS:
-        return np.asarray(value)
-    if isinstance(value, (list, tuple)):
+        return from_numbers([value], {int}).reshape(()) if type(value) is int else np.asarray(value)
+    if isinstance(value, range):
+        check_item_limit(value, name)
+    if isinstance(value, (list, tuple, range)):
         return _from_list(value, name, depth + 1)
     if find_table(value):
         check_unmasked(value, name)
         return to_numpy(value)
     if isinstance(value, Mapping):  # NumPy would read the keys of one that is no dict.
         return np.fromiter([value], object).reshape(())
-    return _from_pandas(value, name) if is_pandas(value, "DataFrame", "Series") else np.asarray(value)
+    if arrow.is_arrow(value):
+        return np.asarray(arrow.read(value, name))
+    if is_pandas(value, "Series", "Index") or is_from("pandas.api.extensions", value, "ExtensionArray"):
+        return _from_series(value, name)
+    if columns := frame_columns(value):
+        return _from_frame(value, [host_array(one, name + step({}, label)) for label, one in columns], name)
+    if columns is None and hasattr(value, "__arrow_c_stream__") and importlib.util.find_spec("pyarrow"):
+        pyarrow = importlib.import_module("pyarrow")  # For polars and its like, which NumPy reads no better.
+        return host_array(
+            (pyarrow.table if hasattr(value, "columns") else pyarrow.chunked_array)(value), name
+        )
+    return np.asarray(value)
 
 
 def _from_list(members: Sequence[Any], name: str, depth: int) -> np.ndarray:
@@ -86,19 +101,36 @@ def _from_list(members: Sequence[Any], name: str, depth: int) -> np.ndarray:
     return exact if _rounded(exact).any() else array
 
 
-def _from_pandas(table: Any, name: str) -> np.ndarray:
-    array = exact = np.asarray(table)
-    if array.dtype == object and array.ndim == 1:  # A column of arrays, lists or strings.
-        array = exact = _from_list(array.tolist(), name, 1)
-    elif _may_be_rounded(array):
-        exact = np.asarray(table.astype(object))
+def _from_series(series: Any, name: str) -> np.ndarray:
+    if is_pandas(series.dtype, "ArrowDtype"):
+        return arrow.read(getattr(series, "array", series).__arrow_array__(), name)
+    # In NumPy's own numbers and dates, NaN and NaT are values.
+    has_nulls = series.dtype == object or not isinstance(series.dtype, np.dtype)
+    if has_nulls and (nulls := np.asarray(series.isna())).any():
+        raise arrow.null_error(f"{name}[{nulls.argmax()}]")
+    array = np.asarray(series)
+    if array.dtype != object:
+        return array
+    array = _from_list(array.tolist(), name, 1)  # A column of arrays, lists or strings.
+    _refuse_rounded(array, series, name)
+    return array
+
+
+def _from_frame(frame: Any, columns: list[np.ndarray], name: str) -> np.ndarray:
+    plain = all(column.ndim == 1 and column.dtype.kind in "iuf" for column in columns)
+    array = np.stack(columns, 1) if plain else np.asarray(frame)
+    exact = np.stack(columns, 1, dtype=object) if _may_be_rounded(array) else array
+    _refuse_rounded(exact, frame, name)
+    return array
+
+
+def _refuse_rounded(exact: np.ndarray, frame: object, name: str) -> None:
     if exact.dtype == object and (rounded := _rounded(exact)).any():
         label, number = first_of(rounded, exact, name)
         raise ValueError(
-            f"{label} is {number}, which the {type(table).__name__}'s one dtype would round. Pass a mapping "
-            "of its parts, such as dict(frame), with no missing value among integers."
+            f"{label} is {number}, which the {type(frame).__name__}'s one dtype would round. Pass a mapping "
+            "of its parts, such as dict(frame)."
         )
-    return array
 
 
 def _may_be_rounded(array: np.ndarray) -> bool:
@@ -148,6 +180,7 @@ def _clean(array: np.ndarray, dtype: type) -> np.ndarray:
 
 def host_integers(value: ArrayLike, name: str) -> np.ndarray:
     array = host_array(value, name)
+    check_item_limit(array, name)
     if array.size == 0 and not find_table(value):  # An empty list has no dtype of its own.
         return np.empty(array.shape, np.int64)
     if array.dtype == object and all(type(member) is int for member in array.flat):
@@ -163,6 +196,7 @@ def host_integers(value: ArrayLike, name: str) -> np.ndarray:
 
 def host_floats(value: ArrayLike, name: str) -> np.ndarray:
     array = host_array(without_small_floats(value), name)
+    check_item_limit(array, name)
     if array.dtype != object:
         check_real_dtype(array.dtype, name)
     check_numbers(array, name)
@@ -180,6 +214,11 @@ def check_item_limit(value: ArrayLike, name: str) -> None:
         count = -((value.start - value.stop) // value.step)
     if count > MAX_ITEMS:
         raise ValueError(f"{name} has {shown(count)} items; at most {MAX_ITEMS} are supported.")
+
+
+def check_rows(value: ArrayLike, name: str) -> None:
+    """Refuse too many rows before a loop over them."""
+    check_item_limit(range(value.shape[0]) if getattr(value, "shape", ()) else value, name)
 
 
 def first_of(bad: np.ndarray, array: np.ndarray, name: str) -> tuple[str, Any]:

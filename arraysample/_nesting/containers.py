@@ -23,9 +23,14 @@ def is_dataclass(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
+def is_from(module: str, value: object, *kinds: str) -> bool:
+    """Whether `value` is of one of these classes of a module, which is never imported for this."""
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(value, getattr(loaded, kind, ())) for kind in kinds)
+
+
 def is_pandas(value: object, *kinds: str) -> bool:
-    """Whether `value` is of one of these pandas classes, such as "DataFrame"."""
-    return any(isinstance(value, getattr(sys.modules.get("pandas"), kind, ())) for kind in kinds)
+    return is_from("pandas", value, *kinds)
 
 
 def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
@@ -47,23 +52,20 @@ def members(value: Any) -> tuple[Sequence[Any], Sequence[Any]] | None:
     return None
 
 
+def frame_columns(value: Any) -> list[tuple[Hashable, Any]] | None:
+    """Return the labels and columns of a pandas frame or an Arrow table, or None for anything else."""
+    if is_from("pyarrow", value, "Table", "RecordBatch"):
+        return list(zip(value.column_names, value.columns, strict=True))
+    return list(value.items()) if is_pandas(value, "DataFrame") else None
+
+
 def labelled(value: Any) -> dict[Hashable, Any] | None:
-    """Return a pandas frame's columns or a series' entries by label, or None for anything else."""
-    if not is_pandas(value, "DataFrame", "Series"):
-        return None
-    labels = value.keys()
-    if not labels.is_unique:
-        raise ValueError(
-            f"The {type(value).__name__} has the label {labels[labels.duplicated()][0]!r} twice. "
-            "Rename one, or pass its to_numpy()."
-        )
-    return dict(value.items())
-
-
-def frame_columns(value: object) -> dict[Hashable, np.ndarray] | None:
-    """Return a pandas frame's columns by label, each in its own dtype, or None for anything else."""
-    columns = labelled(value) if is_pandas(value, "DataFrame") else None
-    return None if columns is None else {label: np.asarray(column) for label, column in columns.items()}
+    """Return a frame's columns or a series' entries by label, or None for anything else."""
+    pairs = list(value.items()) if is_pandas(value, "Series") else frame_columns(value)
+    if pairs is not None and len(dict(pairs)) < len(pairs):
+        ((label, _),) = collections.Counter(label for label, _ in pairs).most_common(1)
+        raise ValueError(f"The {type(value).__name__} has the label {label!r} twice. Rename one.")
+    return None if pairs is None else dict(pairs)
 
 
 def new_container(cls: Any, keys: Sequence[Any], children: Sequence[Any]) -> Any:
@@ -88,21 +90,21 @@ def rebuild(like: Any, keys: Sequence[Any], children: Sequence[Any], sources: Se
     cls = type(like)
     if cls is dict or cls is list or cls is tuple:
         return new_container(cls, keys, children)
-    extras = _extras(like, keys)
-    agreed = bool(sources) and all(_same(_extras(source, keys), extras) for source in sources)
+    agreed = bool(sources) and all(same_attributes(source, like, keys) for source in sources)
     if isinstance(like, Mapping):
         return _new_mapping(like, dict(zip(keys, children, strict=True)), agreed)
     result = new_container(cls, keys, children)
-    if agreed and extras:
+    if agreed and (extras := extras_of(like, keys)):
         vars(result).update(extras)
     return result
 
 
-def _extras(container: object, keys: Sequence[Any]) -> dict[str, Any]:
+def extras_of(container: object, keys: Sequence[Any]) -> dict[str, Any]:
     return {name: value for name, value in getattr(container, "__dict__", {}).items() if name not in keys}
 
 
-def _same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+def same_attributes(one: object, other: object, keys: Sequence[Any] = ()) -> bool:
+    first, second = extras_of(one, keys), extras_of(other, keys)
     return first.keys() == second.keys() and all(
         value is second[name] or (type(value) in (str, int, float) and repr(value) == repr(second[name]))
         for name, value in first.items()

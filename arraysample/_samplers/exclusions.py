@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from .._arrays.arrow import is_column
 from .._arrays.frameworks import ArrayLike
 from .._checks.inputs import host_array, host_integers
 from .._devices.backend import Backend, Raw
@@ -33,7 +34,8 @@ def exclusions(backend: Backend, exclude: ArrayLike, shape: tuple[int, ...], ite
 
 def _is_listed(value: ArrayLike) -> bool:
     """Objects in an array or a column are listed too."""
-    return isinstance(value, (list, tuple)) or getattr(value, "dtype", None) is np.dtype(object)
+    objects = getattr(value, "dtype", None) is np.dtype(object)
+    return objects or isinstance(value, (list, tuple)) or is_column(value)
 
 
 def _wrong_shape(found: str, shape: tuple[int, ...]) -> ValueError:

@@ -57,8 +57,8 @@ class GraphSampler(Seeded):
 
     Args:
         adjacency: A square SciPy sparse matrix, or CSR arrays as a tuple `(offsets, columns)` or
-            `(offsets, columns, values)`. Row a has the edges that leave a. Repeated entries add up, and an
-            entry of 0 is no edge.
+            `(offsets, columns, values)`. Row a has the edges that leave a. Repeated entries add up, unless
+            they are bools, and an entry of 0 is no edge.
         device: Where the graph lives: "cpu" (the default), "cuda", "cuda:N" or a `torch.device`.
         framework: Whose arrays the results are; by default NumPy's on the CPU and CuPy's on a GPU.
         seed: A non-negative integer or a `SeedSequence`; None, the default, takes fresh entropy.

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.frameworks import ArrayLike
+from .._arrays.native import without_small_floats
 from .._checks.arguments import MAX_ITEMS
 from .._checks.inputs import (
     Bounds,
-    check_item_limit,
     check_rising,
     describe_value,
+    host_array,
     host_floats,
     host_integers,
 )
@@ -36,7 +37,7 @@ class Csr(NamedTuple):
 
 def rows_of(offsets: np.ndarray) -> np.ndarray:
     """Return the row of each entry."""
-    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), np.diff(offsets))
 
 
 def _vector(array: np.ndarray, name: str) -> np.ndarray:
@@ -46,7 +47,6 @@ def _vector(array: np.ndarray, name: str) -> np.ndarray:
 
 
 def _integers(value: ArrayLike, name: str) -> np.ndarray:
-    check_item_limit(value, name)
     return _vector(host_integers(value, name), name)
 
 
@@ -126,8 +126,10 @@ def read_sparse(matrix: Sparse, name: str, width: int | None = None) -> Csr:
                 f"{name} has an entry in row {rows[j]} and column {columns[j]}; it has {limit} {axis}s, "
                 "which count from 0."
             )
-    keys = rows << 32 | columns
+    keys, logical = rows << 32 | columns, False
     if values is not None:
+        values = host_array(without_small_floats(values), f"{name}'s values")
+        logical = values.dtype == bool  # As in SciPy, True + True is True.
         values = _checked_values(values, rows, columns, name)
         present = values > 0
         keys, values = keys[present], values[present]
@@ -138,8 +140,8 @@ def read_sparse(matrix: Sparse, name: str, width: int | None = None) -> Csr:
         first = np.append(True, keys[1:] != keys[:-1])
         values = np.bincount(first.cumsum() - 1, None if values is None else values[order])
         keys, values = keys[first], summable(values.astype(np.float64))
-    offsets = np.searchsorted(keys, np.arange(height + 1) << 32).astype(np.int64)
-    return Csr(offsets, (keys & MAX_ITEMS).astype(np.int32), values)
+    offsets = np.searchsorted(keys, np.arange(height + 1, dtype=np.int64) << 32).astype(np.int64)
+    return Csr(offsets, (keys & MAX_ITEMS).astype(np.int32), None if logical else values)
 
 
 def plain_tree(backend: Backend, leaves: Raw) -> tuple[Raw, Raw]:

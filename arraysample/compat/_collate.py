@@ -19,7 +19,8 @@ from .._batching.collate.inverse import Splitter
 from .._batching.collate.names import field_names
 from .._batching.collate.output import Output
 from .._batching.collate.steps import StepWalk
-from .._batching.stacking import Origin, rows_of
+from .._batching.stacking import rows_of
+from .._nesting.origins import Origin
 
 _ORIGIN = Origin(
     "batch[{}]".format,

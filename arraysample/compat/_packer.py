@@ -19,16 +19,13 @@ if TYPE_CHECKING:
 
 
 class _attribute:
-    """An attribute that is computed when it is first read, since a caller needs few of them."""
+    """An attribute that is made anew at each read, so that a write to it changes nothing here."""
 
     def __init__(self, compute: Callable[[Packer], Any]) -> None:
         self._compute = compute
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
     def __get__(self, packer: Packer | None, owner: type | None = None) -> Any:
-        return self if packer is None else packer.__dict__.setdefault(self._name, self._compute(packer))
+        return self if packer is None else self._compute(packer)
 
 
 keep_eager(_attribute)
@@ -60,7 +57,7 @@ class Packer:
     )
     coords_flat = _attribute(lambda self: np.column_stack([self._flat.owners, self._flat.positions]))
     dense_shape = _attribute(
-        lambda self: np.array([len(self.b_lens), self.b_lens.max(initial=0), self.br_lens.max(initial=0)])
+        lambda self: np.array([len(self._rounds), self.b_lens.max(initial=0), self.br_lens.max(initial=0)])
     )
 
     indices_b2br = _attribute(lambda self: self._rounds.owners)

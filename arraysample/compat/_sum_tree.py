@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,8 @@ from .._samplers.trees import SumTree
 class SumTree_tn:
     """A sum tree of `max_size` weights, with torch tensors in and out.
 
-    `leaves` holds the float64 weights; change them only through `update`. `levels` counts the levels of
-    `parents` and that of the leaves. The seed comes from torch's global generator.
+    `levels` counts the levels of `parents` and that of the leaves. The seed comes from torch's global
+    generator.
 
     Args:
         max_size: The number of weights, all zero at first.
@@ -34,6 +35,9 @@ class SumTree_tn:
     (tensor([0.5000], dtype=torch.float64), tensor([2, 2]))
     """
 
+    _leaves: Any = None  # Kept, so that `tree.leaves[idx]` does not cost a copy of every leaf.
+    _seen: object = None  # Its `_edition` when it last matched the tree.
+
     def __init__(self, max_size: Integer, device: Device = None) -> None:
         import torch
 
@@ -42,9 +46,16 @@ class SumTree_tn:
         self._tree = SumTree(self.max_size, device=device, framework="torch")
         self._tree.reseed(int(torch.randint(2**63 - 1, (), device="cpu")))
         self.device = torch.device(device)
-        # A tensor of its own, so that `tree.leaves[idx]` does not cost a copy of every leaf.
-        self.leaves = torch.zeros(self.max_size, dtype=torch.float64, device=self.device)
         self.levels = len(self.parents) + 1
+
+    @property
+    def leaves(self) -> Array:
+        """The float64 weights. A write to this tensor changes nothing here: use `update`."""
+        if self._seen != _edition(self._leaves):
+            with importlib.import_module("torch").inference_mode(False):  # Its tensors count no writes.
+                self._leaves = self._tree[:]
+            self._seen = _edition(self._leaves)
+        return self._leaves
 
     @property
     def parents(self) -> _Parents:
@@ -58,15 +69,12 @@ class SumTree_tn:
             idx: The leaves to set, as integers of any shape.
             value: Their weights, finite and non-negative: one number, or an array of that shape.
         """
-        positions = place(host_integers(idx, "idx"), self.leaves)
-        try:
-            self._tree[positions] = value
-            # A bad index must be reported before torch meets it on a GPU.
-            self._tree.check()
-            self.leaves[positions] = self._tree[positions]
-        except BaseException:  # An interrupt may have come between the two writes.
-            self.leaves.copy_(self._tree[:])
-            raise
+        leaves, self._seen = self.leaves, None  # An interrupt may come between the two writes.
+        positions = place(host_integers(idx, "idx"), leaves)
+        self._tree[positions] = value
+        self._tree.check()  # A bad index must be reported before torch meets it on a GPU.
+        leaves[positions] = self._tree[positions]
+        self._seen = _edition(leaves)
 
     def sample(self, batchsize: Size) -> Array:
         """Draw int64 indices with replacement, in proportion to their weights.
@@ -127,7 +135,7 @@ class _Parents(Sequence):
         chosen = range(len(self))[level]
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
-        return place(self.sums(chosen, np.arange(self.width(chosen))), self._like)
+        return place(self.sums(chosen, np.arange(self.width(chosen), dtype=np.int64)), self._like)
 
     def width(self, level: int) -> int:
         return -(-len(self._tree) >> (level + 1))
@@ -141,6 +149,11 @@ class _Parents(Sequence):
 
 
 keep_eager(_Parents)
+
+
+def _edition(tensor: Array) -> tuple[int, object]:
+    """Return what changes with every write in place. torch's count of those is private."""
+    return id(tensor), getattr(tensor, "_version", object())
 
 
 def _default_device() -> str:

@@ -25,7 +25,6 @@ class WalkerAlias:
         self._sampler = AliasSampler(probs)
         # Seeded last, so that bad weights leave the global generator as it was.
         self._sampler.reseed(int(np.random.randint(2**63, dtype=np.int64)))
-        self._tables: tuple[Array, Array] | None = None
 
     @property
     def use_gpu(self) -> bool:
@@ -45,12 +44,12 @@ class WalkerAlias:
     def to_gpu(self) -> None:
         """Move to the current GPU, continuing the random stream."""
         if not self.use_gpu:
-            self._sampler, self._tables = self._sampler.to("cuda"), None
+            self._sampler = self._sampler.to("cuda")
 
     def to_cpu(self) -> None:
         """Move to the CPU, continuing the random stream."""
         if self.use_gpu:
-            self._sampler, self._tables = self._sampler.to("cpu"), None
+            self._sampler = self._sampler.to("cpu")
 
     def sample(self, shape: Size) -> Array:
         """Draw indices with replacement: a NumPy array, or CuPy's after `to_gpu`.
@@ -85,13 +84,9 @@ class WalkerAlias:
     def _decoded(self) -> tuple[Array, Array]:
         backend = self._sampler._backend
         with backend.lock:
-            if self._tables is None:
-                table = backend.get(self._sampler._state.table)
-                threshold = ((table >> np.uint64(32)) / 2**32).astype(np.float32)
-                values = np.column_stack(
-                    [np.arange(len(table), dtype=np.int32), table.astype(np.int32)]
-                ).ravel()
-                # The draws do not read these, so a write would be lost without notice.
-                threshold.flags.writeable = values.flags.writeable = False
-                self._tables = backend.put(threshold), backend.put(values)
-            return self._tables
+            table = backend.get(self._sampler._state.table)
+            threshold = ((table >> np.uint64(32)) / 2**32).astype(np.float32)
+            values = np.column_stack([np.arange(len(table), dtype=np.int32), table.astype(np.int32)]).ravel()
+            # The draws do not read these, so a write would be lost without notice.
+            threshold.flags.writeable = values.flags.writeable = False
+            return backend.put(threshold), backend.put(values)

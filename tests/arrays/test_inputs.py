@@ -110,7 +110,7 @@ def test_pandas_never_rounds_an_integer():
     import pandas as pd
 
     big = 2**53 + 1
-    for table in (pd.DataFrame({"id": [big], "x": [0.5]}), pd.Series([big, None], dtype="Int64")):
+    for table in (pd.DataFrame({"id": [big], "x": [0.5]}), pd.Series([big, 0.5], dtype=object)):
         with pytest.raises(ValueError, match=rf"{big}.*round"):
             host_array(table, "items")
     assert host_array(pd.DataFrame({"id": [3], "x": [1e300]}), "items").tolist() == [[3, 1e300]]

@@ -358,3 +358,17 @@ def test_results_carry_no_gradient_in_jax_or_tensorflow():
     with pytest.raises(ValueError, match="Variable"):
         convert(variable, "numpy", copy=False)
     assert convert(tf.constant(1.5, tf.bfloat16), "numpy") == 1.5
+
+
+@pytest.mark.needs("jax")
+def test_a_float_is_not_made_infinite_for_jax():
+    from arraysample import SumTree, collate
+
+    for call in (
+        lambda values: convert(values, "jax"),
+        lambda values: collate(list(values), framework="jax"),
+        lambda values: SumTree.from_weights(values, framework="jax")[:],
+    ):
+        with pytest.raises(ValueError, match=r"does not fit in float32.*x64"):
+            call(np.array([1.0, 1e300]))
+    assert convert(np.array([np.inf, 1e-300]), "jax").tolist() == [np.inf, 0]

@@ -4,8 +4,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from arraysample import Packer, Sequences
-from tests.support.helpers import run_python
+from arraysample import (
+    AliasSampler,
+    Packer,
+    ReplayBuffer,
+    Sequences,
+    SumTree,
+    collate,
+    collate_timesteps,
+    convert,
+    decollate,
+)
+from tests.support.helpers import host, run_python
 
 pytestmark = pytest.mark.needs("pyarrow")
 
@@ -123,3 +133,132 @@ def test_arrow_is_not_imported_by_us():
         "import sys, arraysample as a; a.Packer([[[1]]]).flatten([[[1]]], 'word'); print(list(sys.modules))"
     )
     assert "'pyarrow'" not in run_python("-c", script)
+
+
+def stored(value):
+    buffer = ReplayBuffer(8)
+    buffer.extend({"x": value})
+    return buffer[:]["x"]
+
+
+READERS = {
+    "buffer": stored,
+    "convert": lambda column: convert({"x": column}, "numpy")["x"],
+    "field": lambda column: collate([{"x": column}])["x"][0],
+    "padded field": lambda column: collate([column, column[:1]], pad=True).data[0],
+    "items": collate,
+    "steps": lambda column: collate_timesteps([{"x": column}])["x"][:, 0],
+    "decollate": lambda column: np.stack(decollate(column)),
+    "rows": lambda column: Sequences([len(column)]).pad(column).data[0],
+    "listed rows": lambda column: Sequences([1]).sort([column])[0],
+    "flatten": lambda column: Packer.from_lengths([[1] * len(column)], TWO).flatten(column, "text"),
+}
+
+
+def tensors(pa, physical, permutation):
+    """Arrow's format stores each tensor in its physical shape, and permutes the axes of that."""
+    kind = pa.fixed_shape_tensor(pa.int64(), physical.shape[1:], permutation=permutation)
+    storage = pa.array(physical.reshape(len(physical), -1).tolist(), kind.storage_type)
+    return pa.ExtensionArray.from_storage(kind, storage)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_every_reader_gives_the_values(pa, reader):
+    big, cube = np.array([2**53 + 1, 3, 3]), np.arange(72).reshape(3, 2, 3, 4)
+    pairs = np.float32([[1, 2], [3, 4], [5, 6]])
+    for column, expected in [
+        (pa.array(big), big),
+        (pa.array(big).dictionary_encode(), big),
+        (pa.array(big > 3), big > 3),
+        (pa.array(pairs.tolist(), pa.list_(pa.float32(), 2)), pairs),
+        (pa.array(pairs.tolist(), pa.large_list(pa.float32())), pairs),
+        (tensors(pa, cube[..., 0], [1, 0]), cube[..., 0].transpose(0, 2, 1)),
+        (tensors(pa, cube, [2, 0, 1]), cube.transpose(0, 3, 1, 2)),
+        (tensors(pa, cube, None), cube),
+    ]:
+        assert_array_equal(READERS[reader](column), expected, strict=True)
+        chunked = pa.chunked_array([column[1:], column[:1]])
+        assert_array_equal(READERS[reader](chunked), np.roll(expected, -1, 0), strict=True)
+
+
+def with_nulls(pa):
+    pairs = pa.array([[1, 2], [None, 3]], pa.list_(pa.int64(), 2))
+    return [
+        pa.chunked_array([[2**53 + 1], [None, 3]]),
+        pa.array([True, None]),
+        pa.array([0.5, None]),
+        pa.DictionaryArray.from_arrays([0, 1], [5, None]),
+        pa.array([[1], None]),
+        pairs,
+        pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(pa.int64(), [2, 1]), pairs),
+    ]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_every_reader_names_a_null(pa, reader):
+    for column in with_nulls(pa):
+        with pytest.raises(ValueError, match=r"\[1\](\[0\])* is null"):
+            READERS[reader](column)
+
+
+class Exported:
+    """As a polars series is: NumPy would read its nulls as NaN."""
+
+    def __init__(self, column):
+        self.__arrow_c_stream__, self.__array__ = column.__arrow_c_stream__, column.__array__
+
+
+@pytest.mark.needs("pandas")
+def test_weights_indices_and_frames_name_a_null(pa, device):
+    import pandas as pd
+
+    tree, buffer = SumTree(4, device=device), ReplayBuffer(4, device=device)
+    columns = [pd.Series([1, None], dtype=kind) for kind in ("Int64", "Float64", "category", object)]
+    columns += [pd.array([True, None]), pd.Index([1, None], dtype="Int64"), pd.Series(["a", None])]
+    columns += [pd.Series(pd.arrays.ArrowExtensionArray(column)) for column in with_nulls(pa)]
+    frames = [pd.DataFrame({"a": columns[0]}), pa.table({"a": [1, None]}), pa.record_batch({"a": [1, None]})]
+    for value in (*with_nulls(pa), *columns, *frames, Exported(pa.chunked_array([[1, None]]))):
+        for call in (AliasSampler, Sequences, tree.__getitem__, lambda value: buffer.extend({"x": value})):
+            with pytest.raises(ValueError, match=r"\[1\](\[0\])* is null"):
+                call(value)
+    assert len(buffer) == 0
+    tree[pa.array([3, 1]).dictionary_encode()] = pa.array([True, False])
+    assert host(tree[pd.Series([1, 3], dtype="int8[pyarrow]")]).tolist() == [0, 1]
+    assert np.isnan(stored(pd.Series([np.nan]))).all()
+
+
+@pytest.mark.parametrize("make", ["table", "record_batch"])
+def test_a_table_is_read_as_a_frame_is(pa, make):
+    make, big = getattr(pa, make), 2**53 + 1
+    by_label, matrix = ReplayBuffer(4), ReplayBuffer(4)
+    by_label.add({"id": 1, "x": 0.5})
+    by_label.extend(make({"x": [1.5], "id": [big]}))
+    assert by_label[:]["id"].tolist() == [1, big]
+    with pytest.raises(ValueError, match=f"{big}.*round"):
+        matrix.extend(make({"x": [1.5], "id": [big]}))
+    matrix.extend(make({"x": np.float32([1.5]), "id": np.int8([1])}))
+    with pytest.raises(ValueError, match=f"{2**24 + 1}.*float32"):
+        matrix.extend(make({"x": [1.5], "id": [2**24 + 1]}))
+    assert matrix[:].tolist() == [[1.5, 1]]
+    with pytest.raises(TypeError, match="dict of arrays"):
+        collate([make({"x": [1]})])
+
+
+def test_convert_shares_only_one_block_of_numbers(pa):
+    column = pa.array([1, 2])
+    assert convert(column, "numpy", copy=False).ctypes.data == column.buffers()[1].address
+    assert convert(column, "numpy", copy=True).flags.writeable
+    for other in (pa.array([True]), pa.chunked_array([column, column]), column.dictionary_encode()):
+        with pytest.raises(ValueError, match="cannot share"):
+            convert(other, "numpy", copy=False)
+
+
+def test_a_dictionary_of_string_views(pa):
+    column = pa.DictionaryArray.from_arrays([1, 0], pa.array(["a", "bc"], pa.string_view()))
+    assert stored(column).tolist() == ["bc", "a"]
+
+
+def test_structs_as_items_and_lists_as_exclusions(pa):
+    batch = collate(pa.array([{"id": "a", "x": [1, 2]}, {"id": "b", "x": [3]}]), pad="x", masks=False)
+    assert (batch["id"], batch["x"].tolist()) == (["a", "b"], [[1, 2], [3, 0]])
+    assert AliasSampler([1, 1, 1]).sample((2, 9), pa.array([[0, 1], []]))[0].tolist() == [2] * 9

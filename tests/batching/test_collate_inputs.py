@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from arraysample import collate, collate_timesteps, compat, decollate
+from arraysample import Packer, collate, collate_timesteps, compat, decollate
 from tests.support.batching import JAX, TORCH
 from tests.support.helpers import run_python
 
@@ -165,3 +165,30 @@ def test_arrays_known_only_through_dlpack_are_padded_and_cast():
     batch = collate(items, pad="x", pad_side="left", masks=False, dtypes={"x": np.int8, "y": np.int8})
     assert_array_equal(np.from_dlpack(batch["x"]), np.array([[0, 1], [1, 1]], np.int8), strict=True)
     assert (type(batch["y"]), batch["y"].dtype) == (type(items[0]["y"]), xp.int8)
+
+
+@pytest.mark.needs("torch")
+def test_no_tensors_attributes_stand_for_the_others():
+    import torch
+
+    class Scan(torch.Tensor):
+        """As MONAI's MetaTensor does, a result takes the attributes of the first input that has some."""
+
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            result = super().__torch_function__(function, types, arguments, options)
+            inputs = arguments[0] if isinstance(arguments[0], (list, tuple)) else arguments[:1]
+            if isinstance(result, Scan):
+                vars(result).update(vars(next(each for each in inputs if isinstance(each, Scan))))
+            return result
+
+    def scan(unit):
+        tensor = torch.ones(2, requires_grad=True).as_subclass(Scan)
+        tensor.unit = unit
+        return tensor
+
+    for items in ([scan("mm"), scan("cm")], [torch.ones(2), scan("cm")], [scan("mm"), torch.ones(2)]):
+        flat = Packer(items, ("a", "b")).flatten(items, "b")
+        for batch in (collate(items), collate(items, pad=True).data, collate_timesteps(items), flat):
+            assert type(batch) is torch.Tensor and batch.requires_grad and batch.sum() == 4
+    assert collate([scan("mm"), scan("mm")]).unit == "mm"

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from arraysample import Sequences
+from arraysample import Sequences, convert
 from tests.support.batching import JAX, TORCH, maker
 
 LOOPS = {
@@ -120,3 +120,31 @@ def test_an_extreme_of_zero_gets_its_whole_gradient(how):
 def test_bad_arguments(lengths, arguments, message):
     with pytest.raises(ValueError, match=message):
         Sequences(lengths).reduce(*arguments)
+
+
+@pytest.mark.needs("jax", "torch", "tensorflow")
+def test_a_sum_that_would_wrap_is_refused():
+    import jax
+    import torch
+
+    sequences = Sequences([1, 3])
+    for framework in ("numpy", "torch", "tensorflow", "jax"):
+        bits = 32 if framework == "jax" else 64
+        for dtype, top in ((f"int{bits}", 2 ** (bits - 1) - 1), (f"int{bits}", -(2 ** (bits - 1)))):
+            step = 1 if top > 0 else -1
+            fitting, wrapping = (
+                convert(np.array([0, top, step, last], dtype), framework) for last in (-step, 0)
+            )
+            assert np.asarray(sequences.reduce(fitting, "sum")).tolist() == [0, top]
+            with pytest.raises(ValueError, match=f"Sequence 1 adds up to .* {dtype} cannot hold"):
+                sequences.reduce(wrapping, "sum")
+    for rows in (np.uint64([0, 2**63, 2**63, 0]), jax.numpy.full(2**17, 2**15 - 1, "int16")):
+        with pytest.raises(ValueError, match="cannot hold"):
+            Sequences([len(rows)]).reduce(rows, "sum")
+
+    def total(rows):
+        return Sequences([2]).reduce(rows, "sum")
+
+    assert jax.jit(total)(jax.numpy.array([2**30, 2**30])).tolist() == [-(2**31)]
+    assert total(torch.ones(2, dtype=torch.int64, device="meta")).shape == (1,)
+    assert torch.func.grad(lambda x: x * total(torch.ones(2).long()).sum())(torch.tensor(1.0)) == 2

@@ -212,7 +212,7 @@ def test_lengths_of_any_kind(make):
         ("12", TypeError, "of type str"),
         ([2**30, 2**30], ValueError, "more than 2147483647"),
         ([2**62] * 4, ValueError, "more than 2147483647"),
-        (np.broadcast_to(np.int8(0), 2**31), ValueError, "the limit is"),
+        (np.broadcast_to(np.int8(0), 2**31), ValueError, "at most"),
     ],
 )
 def test_bad_lengths(lengths, error, message):

@@ -34,8 +34,10 @@ def test_walks_separate_two_islands(run):
     assert re.search(r"^L3:( L\w+){6}\nR3:( R\w+){6}$", output, re.MULTILINE)
 
 
-def test_a_file_without_a_header_in_which_a_node_has_an_edge_to_every_node(run):
-    output = run('\ufeffb\t"é\t1\r\n\r\nb\tb\t2e0\r\n'.encode(), "--steps", 1, "--show", "b")
+def test_a_spreadsheets_file_without_a_header_in_which_a_node_has_an_edge_to_every_node(run):
+    output = run(
+        '\ufeff"b"\t"""é"\t"1"\t\r\n\t\t\r\nb\tb\t2e0\tnote\r\n'.encode(), "--steps", 1, "--show", "b"
+    )
     assert output.startswith("2 nodes, 2 edges, 1 dead ends") and output.endswith('b: "é\n')
 
 
@@ -46,15 +48,16 @@ def test_a_file_without_a_header_in_which_a_node_has_an_edge_to_every_node(run):
         (b"a,b,1\n", ", line 1: "),
         (b"a\tb\t-1\nb\ta\t1\n", ", line 1: "),
         (b"a\tb\t1\n\nb\ta\n", ", line 3: "),
-        (b"a\tb\t1\nb\ta\t1\t2\n", ", line 2: "),
+        (b"id\tsource\ttarget\tweight\n0\t1\t2\t3\n", ", line 1: "),
+        (b'a\t"b\t1\nb\ta\t1\n', ": unexpected end"),
         (b"a\tb\t1\n\ta\t1\n", ", line 2: "),
         (b"a\tb\t1\nb\ta\tmany\n", ", line 2: "),
         (b"a\tb\t1\nb\ta\tnan\n", ", line 2: "),
         (b"a\tb\t1\nb\ta\tinf\n", ", line 2: "),
-        (b"a\tb\t1\n\xe9\ta\t1\n", ", line 2: expected UTF-8"),
+        (b"a\tb\t1\n\xe9\ta\t1\n", ": .utf-8. codec"),
         (b"source\ttarget\tweight\na\tb\t0\n", " has no edge"),
         (b"", " has no edge"),
-        (None, ": No such file"),
+        (None, ": .*No such file"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line_and_the_form(run, content, place):

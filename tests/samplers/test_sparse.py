@@ -130,3 +130,15 @@ def test_a_malformed_scipy_matrix(build):
         setattr(matrix, name, np.array(value))
         with pytest.raises(ValueError, match=message):
             build(matrix)
+
+
+@pytest.mark.needs("scipy")
+def test_true_and_true_is_true():
+    import scipy.sparse
+
+    values, columns = np.array([True, True, True, False]), [1, 1, 2, 0]
+    listed = scipy.sparse.coo_array((values, ([0] * 4, columns)), shape=(3, 3))
+    unsummed = scipy.sparse.csr_array((values, columns, [0, 4, 4, 4]), shape=(3, 3))
+    expected = GraphSampler(listed.tocsr().astype(float), seed=0).neighbours(0, 200).tolist()
+    for matrix in (listed, unsummed, ([0, 4, 4, 4], columns, values.tolist())):
+        assert GraphSampler(matrix, seed=0).neighbours(0, 200).tolist() == expected

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ..casts import check_narrowing
+from ..casts import check_narrowing, overflow_refused
 from ..dtypes import is_extension, name_of
 from .base import Native, Segments, Table, per_sequence
 from .jax_loans import lend_to_jax
@@ -49,7 +49,7 @@ class JaxTable(Table):
             if narrow := self.narrows(name_of(host.dtype)):
                 if checked:
                     check_narrowing(host, narrow)
-                with np.errstate(over="ignore"):
+                with overflow_refused(narrow):
                     host = host.astype(narrow)
             # Naming the device, as DLPack does, would commit the result, and a jitted step would follow it.
             with jax.ensure_compile_time_eval(), jax.default_device("cpu"):

@@ -26,6 +26,17 @@ class TorchTable(Table):
     plain_dtypes = "?bBhilqefd"
     packed_type = staticmethod(_packed_sequence)
 
+    def is_traced(self, array: Native) -> bool:
+        try:
+            return array.untyped_storage().device.type == "meta"
+        except RuntimeError:  # The tensors of `torch.func` have no storage.
+            return True
+
+    def is_decorated(self, array: Native) -> bool:
+        """Whether this is of a subclass that only adds attributes and methods to a plain tensor."""
+        cls, plain = type(array), self.module.Tensor
+        return cls is not plain and cls.__torch_dispatch__ is plain.__torch_dispatch__
+
     def gpu_of(self, array: Native) -> int | None:
         return array.device.index if array.is_cuda else None
 

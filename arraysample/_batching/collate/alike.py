@@ -40,7 +40,7 @@ def stack_alike(values: Sequence[Any]) -> Array | None:
             return None
     except (AttributeError, RuntimeError, TypeError):
         return None
-    return result if result.dtype is dtype else None
+    return result if result.dtype is dtype and type(result) is cls else None
 
 
 def _have_one_dtype(tensors: Sequence[Array]) -> bool:

@@ -10,8 +10,9 @@ import numpy as np
 from ..._arrays.dtypes import as_dtype, is_numeric
 from ..._arrays.frameworks import Framework
 from ..._checks.arguments import Integer, one_of
+from ..._checks.inputs import check_rows
 from ..._devices.backend import Device
-from ..stacking import Origin
+from ..._nesting.origins import Origin
 from .fields import Collator
 from .names import Names, field_names
 from .output import Output
@@ -136,6 +137,7 @@ def checked_items(items: Iterable[Any], name: str) -> Sequence[Any]:
             )
         if isinstance(items, (Mapping, str, bytes)) or not isinstance(items, Iterable):
             raise TypeError(f"{name} is of type {type(items).__name__}. Pass a list of items.")
+        check_rows(items, name)
         items = list(items)
     if not items:
         raise ValueError(f"{name} is empty, so the batch has no structure. Pass at least one item.")

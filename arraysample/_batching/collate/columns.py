@@ -6,8 +6,9 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from ..._nesting.containers import is_dataclass, is_namedtuple, is_pandas, members, rebuild
-from ..stacking import Origin, check_same, is_leaf
+from ..._nesting.containers import frame_columns, is_dataclass, is_namedtuple, is_pandas, members, rebuild
+from ..._nesting.origins import Origin, check_same
+from ..stacking import is_leaf
 
 Kind = str | type | None
 _PLAIN_DICTS = {dict, OrderedDict}
@@ -99,8 +100,8 @@ def refuse_kinds(values: Sequence[Any], origin: Origin) -> NoReturn:
 
 
 def remedy_for(value: object, otherwise: str) -> str:
-    if is_pandas(value, "DataFrame", "Series"):
-        return "Pass its to_numpy() for one array, or a dict of arrays or numbers to go by its labels."
+    if is_pandas(value, "Series") or frame_columns(value) is not None:
+        return "Pass a dict of arrays or numbers to go by its labels, or one array, as from to_numpy()."
     return otherwise
 
 

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays.arrow import is_arrow, without_arrow
 from ..._arrays.dtypes import is_numeric
 from ..._arrays.frameworks import Array
 from ..._arrays.native import place, reshape, spread
 from ..._nesting.containers import check_depth, rebuild
+from ..._nesting.origins import Origin
 from ..sequences import Padded
-from ..stacking import Origin, concatenate, is_leaf, lengths_of, shape_of, stack_leaves, types_of
+from ..stacking import concatenate, is_leaf, lengths_of, shape_of, stack_leaves, types_of
 from .alike import stack_alike
 from .columns import PerItem, columns_of, described, kinds_of, refuse_kinds, refuse_members
 from .names import names_of
@@ -41,6 +43,8 @@ class Collator:
         """Collate a field that `stack_alike` cannot. `dtype` is the one that the field was given."""
         types = types_of(values)
         kinds = kinds_of(values, types)
+        if None in kinds and any(map(is_arrow, values)):
+            return self.examine(without_arrow(values, origin), origin, depth, dtype)
         if len(kinds) > 1 or None in kinds:
             if self.keep_ragged and ("none" in kinds or None not in kinds):
                 return self.listed(values)
@@ -120,7 +124,10 @@ class Collator:
         self, values: Sequence[Any], origin: Origin, value: complex, dtype: np.dtype | None = None
     ) -> Padded | Array:
         origin = Origin(origin.name, "Only the first axis may differ.", origin.type_remedy)
-        lengths = lengths_of(values, set(map(type, values)), origin, allow_none=True)
+        types = types_of(values)
+        if None in kinds_of(values, types):
+            types = types_of(values := without_arrow(values, origin))
+        lengths = lengths_of(values, types, origin, allow_none=True)
         mask = self.padding.mask(lengths, origin)
         rows = concatenate(values, origin, lengths)
         if isinstance(rows, np.ndarray) and not is_numeric(rows.dtype):

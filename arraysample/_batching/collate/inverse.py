@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays.arrow import is_column, read
 from ..._arrays.frameworks import Array
 from ..._arrays.host import to_numpy
 from ..._arrays.native import reshape, take
@@ -64,7 +65,7 @@ class Splitter:
             return self._counted(value, path)
         if isinstance(value, Padded) and len(shape_of(value.mask)) == 2:
             return self._counted(_unpadded(value, path), path)
-        if is_leaf(value):
+        if is_leaf(value := read(value, path) if is_column(value) else value):
             if not shape_of(value):
                 raise ValueError(f"{path} is a single number, so it has no rows. Leave it out of the batch.")
             return self._counted(self.rows(value), path)

@@ -16,7 +16,7 @@ from ..._arrays.interop import hand_over
 from ..._arrays.native import cast
 from ..._arrays.tables import NUMPY, TORCH, Table
 from ..._devices.backend import Device, open_backend
-from ..stacking import Origin
+from ..._nesting.origins import Origin
 
 
 class Output:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._checks.arguments import Integer, item_count, one_of
-from ..stacking import Origin
+from ..._nesting.origins import Origin
+from ..plans import padding_mask
 
 
 class Padding(NamedTuple):
@@ -36,5 +37,5 @@ class Padding(NamedTuple):
                 f"{origin.name(int(index))} has length {longest} but pad_length is {width}. "
                 "Nothing is cut: shorten the item, or raise pad_length."
             )
-        positions = np.arange(width)
-        return (positions[::-1] if self.left else positions) < lengths[:, None]
+        mask = padding_mask(lengths, width)
+        return mask[:, ::-1].copy() if self.left else mask

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..._arrays.arrow import is_arrow
 from ..._nesting.containers import check_depth, members
-from ..stacking import Origin, chain, is_leaf, rows_of, shape_of
+from ..._nesting.origins import Origin
+from ..stacking import chain, is_leaf, rows_of, shape_of
 from .columns import Kind, PerItem, kind_of, kinds_of, part_of, remedy_for
 from .fields import Collator
 
@@ -24,7 +26,7 @@ class StepWalk(Collator):
     def examine(self, values: Sequence[Any], origin: Origin, depth: int, dtype: np.dtype | None) -> Any:
         types = set(map(type, values))
         kinds = kinds_of(values, types)
-        if any(map(_has_fields, kinds)):
+        if any(map(_has_fields, kinds)) or (None in kinds and any(map(is_arrow, values))):
             return super().examine(values, origin, depth, dtype)
         self._count_steps(values, origin)
         if kinds == {"leaf"}:

@@ -105,7 +105,8 @@ def _run(call: Call, changed: int, kinds: tuple[Kind, ...], *operands: jax.Array
 def _raising_alike(*arguments: object) -> list[jax.Array]:
     """`_run`. Once JAX has cached a short program, it raises a handler's error as a ValueError instead."""
     try:
-        return _run(*arguments)
+        # JAX may read a NumPy array in place, after the caller has gone on to reuse it.
+        return _run(*(each.copy() if isinstance(each, np.ndarray) else each for each in arguments))
     except ValueError as error:
         if str(error).startswith("INVALID_ARGUMENT"):
             raise jax.errors.JaxRuntimeError(str(error)) from None

@@ -31,7 +31,7 @@ class Drawn(NamedTuple):
 def _for_next_draws(stream: Stream, count: int, function: Callable[[Any, Any], Any]) -> np.ndarray:
     """Return `function(key, counter)` for each. One more is made, since NumPy may take one for a scalar."""
     key, counter = stream.position()
-    return function(key % 2**64, counter + np.arange(count + 1))[:count]
+    return function(key % 2**64, counter + np.arange(count + 1, dtype=np.int64))[:count]
 
 
 def split_by_mass(

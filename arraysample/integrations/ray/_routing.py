@@ -19,7 +19,7 @@ class Partition:
         self.capacity = item_count(capacity)
         self.shards = whole_number(shards, "shards", 1, self.capacity)
         smallest, extra = divmod(self.capacity, self.shards)
-        self.sizes = smallest + (np.arange(self.shards) < extra)
+        self.sizes = smallest + (np.arange(self.shards) < extra).astype(np.int64)
         self.starts = np.cumsum(self.sizes) - self.sizes
         # Long runs let a small extend reach one shard, however many there are. Short ones fill evenly.
         self._run = min(max(1, smallest // _FEWEST_LAPS), _LONGEST_RUN)
@@ -33,7 +33,7 @@ class Partition:
 
         Any `capacity` consecutive turns fill every shard exactly, so one writer's items form one ring.
         """
-        turns = (turn + np.arange(count)) % self.capacity
+        turns = (turn + np.arange(count, dtype=np.int64)) % self.capacity
         past_laps = turns - self._in_whole_laps * self.shards
         last_lap = np.searchsorted(np.cumsum(self.sizes - self._in_whole_laps), past_laps, "right")
         return np.where(past_laps < 0, turns // self._run % self.shards, last_lap)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from .stacking import Origin, check_same
+from .._nesting.containers import is_from
+from .._nesting.origins import Origin, check_same
 
 if TYPE_CHECKING:
     import pyarrow
@@ -18,25 +20,46 @@ if TYPE_CHECKING:
 _LISTS = ("ListType", "LargeListType", "FixedSizeListType", "ListViewType", "LargeListViewType")
 
 
-def is_arrow_type(cls: type) -> bool:
-    arrow = sys.modules.get("pyarrow")
-    if arrow is None:
-        return False
-    # The classes are missing while another thread is still importing Arrow.
-    return issubclass(cls, (getattr(arrow, "Array", ()), getattr(arrow, "ChunkedArray", ())))
+def is_column(value: object) -> bool:
+    return is_from("pyarrow", value, "Array", "ChunkedArray")
+
+
+def is_arrow(value: object) -> bool:
+    return is_from("pyarrow", value, "Array", "ChunkedArray", "Scalar")
+
+
+def read(value: Any, name: str) -> Any:
+    """Return a column or a scalar as NumPy. Arrow's own conversions round integers beside a null."""
+    if is_column(value):
+        return rows_of_column(value, Origin.of(name))
+    return rows_of_column(sys.modules["pyarrow"].repeat(value, 1), Origin(lambda _: name))[0]
+
+
+def without_arrow(values: Sequence[Any], origin: Origin) -> list[Any]:
+    return [read(one, origin.name(index)) if is_arrow(one) else one for index, one in enumerate(values)]
 
 
 def checked(column: Column, origin: Origin) -> Column:
     """Refuse a null, and return the column's values without an extension type or a dictionary around them."""
-    arrow = sys.modules["pyarrow"]
-    if isinstance(column.type, arrow.BaseExtensionType):
-        column = column.cast(column.type.storage_type)
+    arrow, kind = sys.modules["pyarrow"], column.type
+    if isinstance(kind, arrow.BaseExtensionType):
+        column = column.cast(kind.storage_type)
     if isinstance(column.type, arrow.DictionaryType):
-        column = column.cast(column.type.value_type)
+        values = arrow.large_string() if "string" in str(column.type) else column.type.value_type
+        column = column.cast(arrow.dictionary(arrow.int64(), values)).cast(values)  # It cannot index views.
     if column.null_count:
-        index = int(np.argmax(np.asarray(column.is_null())))
-        raise ValueError(f"{origin.name(index)} is null. Fill the nulls in, or filter them out.")
+        raise null_error(origin.name(int(np.argmax(np.asarray(column.is_null())))))
+    if is_from("pyarrow", kind, "FixedShapeTensorType"):  # It becomes lists, one level for each axis.
+        tensors = rows_of_column(column, origin).reshape(-1, *kind.shape)
+        tensors = tensors.transpose(0, *np.add(kind.permutation or range(len(kind.shape)), 1))
+        column = arrow.array(tensors.ravel())
+        for size in reversed(tensors.shape[1:]):
+            column = arrow.FixedSizeListArray.from_arrays(column, size)
     return column
+
+
+def null_error(label: str) -> ValueError:
+    return ValueError(f"{label} is null. Fill the nulls in, or filter them out.")
 
 
 def opened(column: Column, origin: Origin) -> tuple[np.ndarray, Column]:
@@ -60,13 +83,11 @@ def rows_of_column(column: Column, origin: Origin) -> np.ndarray:
         rows = rows_of_column(members, origin.inside(lengths))
         width = lengths[0] if lengths.size else getattr(column.type, "list_size", 0)
         return rows.reshape(len(lengths), width, *rows.shape[1:])
-    if types.is_integer(column.type) or types.is_floating(column.type) or types.is_boolean(column.type):
-        return np.asarray(column)
-    if "string" in str(column.type).partition("<")[0]:
-        return np.asarray(column).astype(str)
-    if not len(column):
+    if types.is_nested(column.type):
+        raise TypeError(f"{origin.name(0)} is of Arrow type {column.type}. {origin.type_remedy}")
+    if types.is_null(column.type):  # The members of lists that are all empty.
         return np.empty(0, np.int64)
-    raise TypeError(f"{origin.name(0)} is of Arrow type {column.type}. {origin.type_remedy}")
+    return np.asarray(column).astype(str) if "string" in str(column.type) else np.asarray(column)
 
 
 def as_list_or_array(column: Column, origin: Origin) -> list[Any] | np.ndarray:
