@@ -44,7 +44,7 @@ def fed(work: Callable, calls: Iterator[tuple]) -> Fed:
     return Fed(work, lambda count: itertools.islice(calls, count))
 
 
-def filled(cls: type, size: int, space: spaces.Box, envs: int, **options: int) -> buffers.ReplayBuffer:
+def filled(cls: type, size: int, space: spaces.Box, envs: int, **options: float) -> buffers.ReplayBuffer:
     buffer = cls(size, space, ACTIONS, "cpu", envs, **options)
     for arguments in itertools.islice(transitions(space, envs), size // envs):
         buffer.add(*arguments)
@@ -86,7 +86,7 @@ def _sb3_times() -> None:
     for batch in (32, 256, 4096):
         _samples(f"a million items: sample {batch}", both, batch)
     classes = {"ours": sb3.ReplayBuffer, "SB3": buffers.NStepReplayBuffer}
-    both = {name: filled(cls, ITEMS, VECTORS, 16, n_steps=3) for name, cls in classes.items()}
+    both = {name: filled(cls, ITEMS, VECTORS, 16, n_steps=3, gamma=0.99) for name, cls in classes.items()}
     _samples("a million items: sample 256, 3-step", both, 256)
     both = pair(100_000, VECTORS, 1)
     _adds("100,000 items: add, 1 environment", both, VECTORS)

@@ -1,7 +1,8 @@
-"""Seeds for libraries whose users seed NumPy's global generator."""
+"""Seeds for libraries that draw from NumPy's global generator."""
 
-import numpy as np
+from typing import Any
 
 
-def global_seed() -> int:
-    return int(np.random.randint(2**63, dtype=np.uint64))
+def seed_from(generator: Any) -> int:
+    """Draw a seed from `np.random` or a `RandomState`, whose `randint` would take several times as long."""
+    return int(generator.random_sample() * 2**53)

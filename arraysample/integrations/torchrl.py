@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,11 +26,11 @@ from .._samplers.policies import MOST_EXPONENT
 from .._samplers.trees import MaxTree
 from .._state.container import PathLike, replacing
 from .._state.stream import Seed
-from ._seeds import global_seed
+from ._seeds import seed_from
 
 __all__ = ["PrioritizedSampler"]
 
-_KIND, _FORMAT = "torchrl.PrioritizedSampler", 1
+_KIND, _FORMAT = "torchrl.PrioritizedSampler", 2
 _FILE = "arraysample_sampler.pt"
 _CPU = torch.device("cpu")
 
@@ -43,7 +42,7 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
     index is skipped. Priorities are kept on the host, in float64.
 
     Args:
-        max_capacity: The number of slots: at least the storage's.
+        max_capacity: The number of slots. It grows to the storage's, if that is larger.
         alpha: How much priorities count: 0 not at all, 1 in proportion.
         beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully.
         eps: Added to every priority, so that a priority of 0 can still be drawn.
@@ -54,9 +53,13 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         max_priority_within_buffer: Give a new item the largest priority that the buffer holds now; by default
             it takes the largest so far.
         device: Where indices and weights go; by default the storage's GPU if it has one, or else the CPU.
-        seed: A non-negative integer or a `SeedSequence`; by default it comes from NumPy's global generator.
-            In a buffer that has a `generator`, that decides the draws instead.
+        seed: A non-negative integer or a `SeedSequence`; by default draws follow the global generator that
+            torchrl's do. In a buffer that has a `generator`, that decides the draws instead.
     """
+
+    # A pickle of format 1 lacks both. It does not say whether it had a seed, so it goes on with its stream.
+    _seeded = True
+    _raw: np.ndarray | None = None  # While alpha is 0, the priorities, which the masses no longer tell.
 
     def __init__(
         self,
@@ -79,13 +82,9 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         self._device = None if device is None else torch.device(device)
         self._max_capacity = item_count(max_capacity, "max_capacity")
         self._slots = prioritized.PrioritizedSampler(
-            max_capacity,
-            alpha,
-            eps,
-            "buffer",
-            framework="torch",
-            seed=global_seed() if seed is None else seed,
+            max_capacity, alpha, eps, "buffer", framework="torch", seed=seed
         )
+        self._seeded, self._raw = seed is not None, None if alpha else np.ones(self._max_capacity)
         self._eps = float(eps)
         self._held = MaxTree(self._max_capacity, framework="torch") if max_priority_within_buffer else None
         self._reach = 0  # No slot from this one on has a priority.
@@ -114,23 +113,22 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
     def alpha(self) -> float:
         """The exponent that turns a priority into a mass.
 
-        Setting it rescales every mass, in time proportional to the capacity. At 0 the priorities are gone,
-        so after that the items stay equally likely until they are updated.
+        Setting it rescales every mass, in time proportional to the capacity.
         """
         return self._slots.alpha
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
-        if self.alpha:
-            self._slots.alpha = alpha
-        elif real_number(alpha, "alpha", MOST_EXPONENT):
-            slots = self._restored(self._slots, {**self._slots.state_dict(), "alpha": float(alpha)})
-            if len(slots):
-                warnings.warn(
-                    "With alpha=0 no priorities were kept, so items stay equally likely until updated.",
-                    stacklevel=2,
-                )
-            self._slots = slots
+        alpha, old = real_number(alpha, "alpha", MOST_EXPONENT), self.alpha
+        every = np.arange(self._slots.capacity)
+        if old:
+            raw = None if alpha else self._slots.priorities(every).numpy()
+            self._slots.alpha, self._raw = alpha, raw
+        elif alpha:
+            slots = _restored(self._slots, {**self._slots.state_dict(), "alpha": alpha})
+            slots.update(every, 1.0 if self._raw is None else self._raw)
+            slots.max_priority = self._slots.max_priority
+            self._slots, self._raw = slots, None
 
     @property
     def default_priority(self) -> float:
@@ -156,16 +154,20 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
             raise RuntimeError("Cannot sample from an empty storage. Add items first.")
         if self._reach > stored:  # A late update, or another buffer has emptied the storage.
             self._forget_from(stored)
-        if self._rng is not None:
-            self._slots.reseed(torch.randint(2**62, (), generator=self._rng, device=self._rng.device).item())
+        device = self._device or getattr(storage, "device", None)
+        on_gpu = device != _CPU and str(device).startswith("cuda")
+        if self._rng is not None or (on_gpu and not self._seeded):
+            source = device if self._rng is None else self._rng.device
+            self._slots.reseed(torch.randint(2**62, (), generator=self._rng, device=source).item())
+        elif not self._seeded:
+            self._slots.reseed(seed_from(np.random))
         draw = self._slots.sample(batch_size, self._beta, False)
         index, weights = draw.indices, draw.weights
         if self.dtype is not torch.float32:
             weights = weights.to(self.dtype)
         if storage.ndim > 1:
             index = torch.from_numpy(np.stack(np.unravel_index(index.numpy(), storage.shape)))
-        device = self._device or getattr(storage, "device", None)
-        if self._device or (device != _CPU and str(device).startswith("cuda")):
+        if self._device or on_gpu:
             index, weights = index.to(device), weights.to(device)
         return index.unbind() if storage.ndim > 1 else index, {"priority_weight": weights}
 
@@ -173,6 +175,9 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         self, index: ArrayLike, priority: ArrayLike, *, storage: Storage | None = None
     ) -> None:
         """Set priorities. Among duplicates the last wins.
+
+        torchrl passes plain indices, so a priority that comes after its item was overwritten lands on the
+        newer item.
 
         Args:
             index: One slot or `[n]` of them; or `[n, storage.ndim]` coordinates. Negative ones are skipped.
@@ -195,21 +200,37 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
             )
         try:
             self._slots.add(slots, priorities)
-        except IndexError:  # Negative indices are rare, so they are looked for only now.
-            if slots.max() >= self._max_capacity:
-                raise IndexError(
-                    f"index has the slot {slots.max()}, but max_capacity is {self._max_capacity}. "
-                    "It must be at least the storage's size."
-                ) from None
+        except IndexError:  # Negative indices are rare, and so is growth, so they are looked for only now.
             kept = slots >= 0
             slots, priorities = slots[kept], priorities[kept] if priorities.ndim else priorities
+            if len(slots) and slots.max() >= self._slots.capacity:
+                self._grow(slots.max(), getattr(storage, "max_size", 0))
             self._slots.add(slots, priorities)
         if self._held is not None:
             self._held[slots] = priorities
-        if self._reach < self._max_capacity and len(slots):
+        if self._raw is not None:
+            self._raw[slots] = priorities
+        if self._reach < self._slots.capacity and len(slots):
             if not self._reach:  # In torchrl the first priorities replace the 1 that it begins with.
                 self._slots.max_priority = priorities.max()
             self._reach = max(self._reach, int(slots.max()) + 1)
+
+    def _grow(self, slot: int, size: int) -> None:
+        """Take on the storage's size, which torchrl rounds up to whole rows of environments."""
+        if slot >= size:
+            raise IndexError(
+                f"index has the slot {slot}, but max_capacity is {self._max_capacity}, and no larger "
+                "storage was given. Pass slots of the buffer's storage."
+            )
+        held, used = None, np.arange(self._reach)
+        if self._held is not None:
+            held = MaxTree(size, framework="torch")
+            held[used] = self._held[used]
+        self.__dict__.update(
+            _slots=_restored(self._slots, {**self._slots.state_dict(), "capacity": size}),
+            _held=held,
+            _raw=None if self._raw is None else np.resize(self._raw, size),
+        )
 
     def add(self, index: ArrayLike) -> None:
         """Do nothing: the writer has already given the new item its priority, through `mark_update`.
@@ -244,23 +265,16 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
         return {
             "class": _KIND,
             "format": _FORMAT,
+            "max_capacity": self._max_capacity,
             "beta": self._beta,
+            "seeded": self._seeded,
+            "raw": None if self._raw is None else torch.tensor(self._raw),
             "slots": self._slots.state_dict(),
             "held": None if self._held is None else self._held.state_dict(),
         }
 
-    @staticmethod
-    def _restored(like: Any, state: Mapping[str, Any]) -> Any:
-        restored = type(like)(1, framework="torch")
-        restored.load_state_dict(state)
-        if restored.capacity != like.capacity:
-            raise RuntimeError(
-                f"The state has max_capacity={restored.capacity}, but this sampler {like.capacity}."
-            )
-        return restored
-
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replace what `state_dict` covers.
+        """Replace what `state_dict` covers. A sampler with another `seed` keeps its own random stream.
 
         Args:
             state_dict: From a sampler of this class, with the same `max_capacity` and
@@ -279,13 +293,22 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
             raise ValueError(
                 f"This state needs a sampler with max_priority_within_buffer={self._held is None}."
             )
-        slots = self._restored(self._slots, state["slots"])
+        own, saved = self._slots.state_dict(), state["slots"]
+        if self._seeded and saved["key"] != own["key"]:
+            saved = {**saved, "key": own["key"], "counter": own["counter"]}
+        slots, raw = _restored(self._slots, saved), state.get("raw")
+        if (capacity := state.get("max_capacity", slots.capacity)) != self._max_capacity:
+            raise RuntimeError(
+                f"The state has max_capacity={capacity}, but this sampler {self._max_capacity}."
+            )
         self.__dict__.update(
             _slots=slots,
-            _held=None if self._held is None else self._restored(self._held, state["held"]),
+            _held=None if self._held is None else _restored(self._held, state["held"]),
+            _raw=None if slots.alpha else np.ones(slots.capacity) if raw is None else raw.numpy().copy(),
             _beta=real_number(state["beta"], "beta", MOST_EXPONENT),
-            _eps=state["slots"]["eps"],
-            _reach=len(state["slots"]["stamps"]),
+            _seeded=self._seeded or state.get("seeded", False),
+            _eps=saved["eps"],
+            _reach=len(saved["stamps"]),
         )
 
     def dumps(self, path: PathLike) -> None:
@@ -311,6 +334,12 @@ class PrioritizedSampler(samplers.PrioritizedSampler):
                 f"{path} has no {_FILE}. Load it with the class of sampler that saved it."
             )
         self.load_state_dict(torch.load(file, weights_only=True))
+
+
+def _restored(like: Any, state: Mapping[str, Any]) -> Any:
+    restored = type(like)(1, framework="torch")
+    restored.load_state_dict(state)
+    return restored
 
 
 def _slots_at(index: np.ndarray, storage: Storage | None) -> np.ndarray:

@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.helpers import ROOT, assert_same, fits, run_python
+from tests.support.interrupts import interrupted
 
 pytestmark = pytest.mark.needs("stable_baselines3")
 
-FIXTURE = ROOT / "tests" / "integrations" / "fixtures" / "sb3_buffer_format_1.pickle"
+FIXTURES = ROOT / "tests" / "integrations" / "fixtures"
 
 
 def space_of(kind):
@@ -38,14 +39,15 @@ def space_of(kind):
 def ours(size=100, obs="vector", action="vector", envs=1, **options):
     from arraysample.integrations import sb3
 
-    return sb3.ReplayBuffer(size, space_of(obs), space_of(action), "cpu", envs, **options)
+    return sb3.ReplayBuffer(size, space_of(obs), space_of(action), "cpu", envs, **{"gamma": 0.9, **options})
 
 
 def theirs(buffer):
-    """SB3's buffer of the same kind, with room for all that a test adds."""
+    """SB3's buffer of the same kind and size."""
     from stable_baselines3.common import buffers
 
-    arguments = 100 * buffer.n_envs, buffer.observation_space, buffer.action_space, "cpu", buffer.n_envs
+    size = buffer.buffer_size * buffer.n_envs
+    arguments = size, buffer.observation_space, buffer.action_space, "cpu", buffer.n_envs
     options = {"handle_timeout_termination": buffer.handle_timeout_termination}
     if buffer.n_steps > 1:
         return buffers.NStepReplayBuffer(*arguments, **options, n_steps=buffer.n_steps, gamma=buffer.gamma)
@@ -100,22 +102,18 @@ def drawn(buffer, env=None, draws=1500):
     return np.array(sorted(distinct.values(), key=lambda row: row[:3].tolist() + row[-8:].tolist()))
 
 
-def found_in(some, every):
-    return np.array([np.isclose(every, row, rtol=1e-5, atol=1e-6).all(1).any() for row in some])
+def batch_of(buffer, env=None, size=200, seed=0):
+    np.random.seed(seed)
+    return buffer.sample(size, env)
 
 
-def assert_alike(buffer, own, env=None, missing=0):
-    """Both give the same transitions in the same form, except that ours may lack a few."""
-    got, wanted = buffer.sample(5, env), own.sample(5, env)
-    assert type(got) is type(wanted) and (got.discounts is None) == (wanted.discounts is None)
-    for a, b in zip(leaves(got), leaves(wanted), strict=True):
-        assert (type(a), a.shape, a.dtype, a.device) == (type(b), b.shape, b.dtype, b.device)
-        assert a.is_contiguous()
-    if isinstance(wanted.observations, dict):
-        assert list(got.observations) == list(got.next_observations) == list(wanted.observations)
-    got, wanted = drawn(buffer, env), drawn(own, env)
-    assert found_in(got, wanted).all()
-    assert (~found_in(wanted, got)).sum() <= missing
+def assert_alike(buffer, own, env=None):
+    """Under one seed both give the same batch, to the bit, and leave the generator in the same state."""
+    got, after = batch_of(buffer, env), np.random.random()
+    assert_same(got, batch_of(own, env))
+    assert after == np.random.random()
+    assert all(leaf.is_contiguous() for leaf in leaves(got))
+    assert (buffer.size(), buffer.pos, buffer.full) == (own.size(), own.pos, own.full)
 
 
 @pytest.fixture(autouse=True)
@@ -143,50 +141,38 @@ def test_spaces(obs, action, envs):
     for count in (1, 11):
         feed(source, count, buffer, own)
         assert_alike(buffer, own)
-        assert (buffer.size(), buffer.pos, buffer.full) == (own.size(), own.pos, own.full)
 
 
-@given(st.integers(1, 3), st.integers(1, 4), st.integers(1, 20), st.booleans(), st.integers(0, 99))
-def test_truncation_and_n_steps(envs, n_steps, count, timeouts, seed):
-    buffer = ours(200, envs=envs, n_steps=n_steps, gamma=0.9, handle_timeout_termination=timeouts)
-    own = theirs(buffer)
-    feed(steps(buffer, seed), count, buffer, own)
-    assert_alike(buffer, own, missing=envs * (n_steps - 1))
-
-
-@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 8), st.integers(0, 99))
-def test_a_ring_that_wraps_can_always_be_drawn_from(envs, n_steps, size, seed):
-    buffer = ours(size * envs, envs=envs, n_steps=n_steps)
-    own, source = theirs(buffer), steps(buffer, seed)
-    for count in range(1, 25):
-        feed(source, 1, buffer, own)
-        assert len(buffer.sample(2).rewards) == 2
-        assert (buffer.size(), buffer.pos, buffer.full) == (min(count, size), count % size, count >= size)
-    got = drawn(buffer, draws=300)
-    assert found_in(got, drawn(own)).all()
-    recent = own.observations[own.pos - max(size, n_steps + 1) : own.pos].reshape(-1, 3)
-    assert found_in(got[:, :3], recent).all()
-
-
-def test_a_long_episode_fills_the_whole_size_and_is_drawn_uniformly():
-    buffer = ours(20, envs=2)
-    own = theirs(buffer)
-    feed(steps(buffer, ends=0), 35, buffer, own)
-    rewards, numbers = np.unique(buffer.sample(5000).rewards, return_inverse=True)
-    np.testing.assert_array_equal(rewards, np.sort(own.rewards[25:35], None))
-    assert fits(numbers, np.ones(20))
-
-
-def test_sample_before_any_n_step_return_is_complete():
-    buffer = ours(envs=2, n_steps=4)
-    own, source = theirs(buffer), steps(buffer, ends=0)
-    for _ in range(3):
-        feed(source, 1, buffer, own)
+@given(
+    st.integers(1, 3),
+    st.integers(1, 4),
+    st.integers(1, 9),
+    st.sampled_from([0, 0.25, 1]),
+    st.booleans(),
+    st.integers(0, 99),
+)
+def test_any_episodes_in_a_ring_that_wraps(envs, n_steps, size, ends, timeouts, seed):
+    buffer = ours(size * envs, envs=envs, n_steps=n_steps, handle_timeout_termination=timeouts)
+    own, source = theirs(buffer), steps(buffer, seed, ends)
+    for count in (1, 1, 2, 3, 5, 12):
+        feed(source, count, buffer, own)
         assert_alike(buffer, own)
-    assert not np.array_equal(rows(buffer.sample(30)), rows(buffer.sample(30)))
-    feed(source, 5, buffer, own)
-    assert_alike(buffer, own, missing=6)
-    assert np.allclose(buffer.sample(100).discounts, 0.99**4)
+
+
+def test_unordered_transitions_fill_the_whole_size():
+    buffer = ours(1000)
+    own, transitions = theirs(buffer), list(itertools.islice(steps(buffer, ends=0), 1300))
+    feed((transitions[place] for place in np.random.permutation(1300)), 1300, buffer, own)
+    assert_alike(buffer, own)
+    assert len(drawn(buffer, draws=20_000)) == 1000
+
+
+def test_n_steps_need_gamma():
+    with pytest.raises(ValueError, match="needs the model's gamma"):
+        ours(n_steps=3, gamma=None)
+    buffer = ours(gamma=None)
+    feed(steps(buffer), 1, buffer)
+    assert buffer.sample(1).discounts is None
 
 
 def test_n_steps_with_dict_observations():
@@ -196,9 +182,9 @@ def test_n_steps_with_dict_observations():
     for obs, next_obs, *rest in itertools.islice(steps(buffer), 20):
         buffer.add(obs, next_obs, *rest)
         own.add(obs["obs"], next_obs["obs"], *rest)
-    got = buffer.sample(300)
+    got = batch_of(buffer)
     got = got._replace(observations=got.observations["obs"], next_observations=got.next_observations["obs"])
-    assert found_in(rows(got), drawn(own)).all()
+    assert_same(tuple(got), tuple(batch_of(own)))
 
 
 @pytest.mark.parametrize(("obs", "n_steps"), [("vector", 1), ("vector", 3), ("dict", 1)])
@@ -217,8 +203,8 @@ def test_vec_normalize_applies_at_draw_time(obs, n_steps):
     feed(steps(buffer), 10, buffer, own)
     (normalizer.obs_rms["obs"] if obs == "dict" else normalizer.obs_rms).mean += 2
     normalizer.ret_rms.var *= 0.01
-    assert_alike(buffer, own, normalizer, missing=2 * (n_steps - 1))
-    assert_alike(buffer, own, missing=2 * (n_steps - 1))
+    assert_alike(buffer, own, normalizer)
+    assert_alike(buffer, own)
 
 
 @pytest.mark.parametrize(("obs", "n_steps"), [("vector", 1), ("vector", 3), ("dict", 1)])
@@ -232,7 +218,7 @@ def test_an_unsignalled_reset_truncates_the_episode(obs, n_steps, which):
     (first["obs"] if obs == "dict" else first)[which, 2] += 1
     feed([(first, *rest)], 1, buffer, own)
     feed(source, 4, buffer, own)
-    assert_alike(buffer, own, missing=3 * (n_steps - 1))
+    assert_alike(buffer, own)
 
 
 def test_episodes_of_equal_or_nan_observations():
@@ -325,37 +311,35 @@ def test_other_refusals():
             ours(**options)
 
 
-@pytest.mark.parametrize("call", [1, 2, 3])
-@pytest.mark.parametrize("retry", [False, True])
-def test_an_interrupted_add_joins_no_wrong_rows(call, retry, monkeypatch):
-    from arraysample import TrajectoryBuffer
-
-    buffer, calls, add = ours(), itertools.count(1), TrajectoryBuffer.add
-    own = theirs(buffer)
-
-    def interrupted(*arguments):
-        add(*arguments)
-        if next(calls) == call:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(TrajectoryBuffer, "add", interrupted)
-    for arguments in itertools.islice(steps(buffer, ends=0), 5):
-        own.add(*arguments)
-        try:
-            buffer.add(*arguments)
-        except KeyboardInterrupt:
-            feed([arguments], retry, buffer)
-    assert_alike(buffer, own, missing=call == 1 and not retry)
+@pytest.mark.parametrize("count", [0, 2, 9])
+def test_an_interrupted_add_happens_whole_or_not_at_all(count):
+    files = "sb3/_buffer.py", "sb3/_transitions.py"
+    start = ours(8, envs=2, n_steps=2)
+    *earlier, torn, last = itertools.islice(steps(start, ends=0.4), count + 2)
+    feed(earlier, count, start)
+    for line in itertools.count():
+        buffer, twin = copy.deepcopy(start), copy.deepcopy(start)
+        if not interrupted(lambda b=buffer: b.add(*torn), line, files, lambda frame: True):
+            break
+        feed([torn], buffer._store.count - count, twin)
+        if count:
+            assert_same(batch_of(buffer), batch_of(twin))
+        feed([torn, last], 2, buffer, twin)
+        assert_alike(buffer, twin)
+    assert line > 10
 
 
-def test_the_global_generator_seeds_it():
-    def batch(seed):
-        np.random.seed(seed)
-        buffer = ours()
+def test_a_seed_of_its_own_wins_and_is_saved():
+    def filled(seed):
+        buffer = ours(seed=seed)
         feed(steps(buffer), 20, buffer)
-        return rows(buffer.sample(20))
+        return buffer
 
-    assert np.array_equal(batch(1), batch(1)) and not np.array_equal(batch(1), batch(2))
+    first, second, third = (rows(batch_of(filled(own), seed=s)) for own, s in ((5, 1), (5, 2), (6, 1)))
+    assert np.array_equal(first, second) and not np.array_equal(first, third)
+    buffer = filled(np.random.SeedSequence(5))
+    assert np.array_equal(rows(batch_of(buffer)), first)
+    assert_same(batch_of(pickle.loads(pickle.dumps(buffer)), seed=1), batch_of(buffer, seed=2))
 
 
 def test_batches_go_to_an_assigned_device():
@@ -367,21 +351,46 @@ def test_batches_go_to_an_assigned_device():
     assert {leaf.device.type for leaf in leaves(buffer.sample(2))} == {"meta"}
 
 
-@pytest.mark.parametrize("count", [0, 7, 30])
-def test_a_pickle_continues_with_the_same_draws(count):
+@pytest.mark.parametrize("count", [0, 7, 35])
+def test_a_copy_goes_on_alike(count, monkeypatch):
+    import cloudpickle
+
+    monkeypatch.setattr("arraysample.integrations.sb3._pieces._PIECE_BYTES", 3000)
     buffer = ours(20, "dict", envs=2, n_steps=2)
     source = steps(buffer)
     feed(source, count, buffer)
     data = pickle.dumps(buffer)
     assert b"arraysample.integrations.sb3" in data and b"sb3._" not in data and b"arraysample._" not in data
-    loaded = pickle.loads(data)
-    feed(source, 3, buffer, loaded)
-    assert_same(loaded.sample(50), buffer.sample(50))
+    pickles = data, pickle.dumps(buffer, 2), pickle._dumps(buffer, 5), cloudpickle.dumps(buffer)
+    copies = copy.copy(buffer), copy.deepcopy(buffer), *map(pickle.loads, pickles)
+    feed(source, 3, buffer, *copies)
+    for other in copies:
+        assert_alike(other, buffer)
+
+
+def test_a_checkpoint_makes_no_second_copy(tmp_path):
+    from gymnasium import spaces
+    from stable_baselines3.common.save_util import load_from_pkl, save_to_pkl
+
+    from arraysample.integrations import sb3
+
+    buffer = sb3.ReplayBuffer(1000, spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(4), "cpu")
+    feed(steps(buffer, ends=0.01), 1100, buffer)
+    held = 1000 * 4 * 84 * 84
+    tracemalloc.start()
+    try:
+        save_to_pkl(tmp_path / "replay", buffer)
+        assert tracemalloc.get_traced_memory()[1] < 0.1 * held
+        loaded = load_from_pkl(tmp_path / "replay")
+        assert held < tracemalloc.get_traced_memory()[1] < 1.15 * held
+    finally:
+        tracemalloc.stop()
+    assert_alike(loaded, buffer)
 
 
 def test_a_stored_pickle_opens():
     """It holds observations 0 to 5 with rewards 1 to 5. The episode was truncated at observation 2."""
-    buffer = pickle.loads(FIXTURE.read_bytes())
+    buffer = pickle.loads((FIXTURES / "sb3_buffer_format_1.pickle").read_bytes())
     buffer.add([5], [6], [0], [6], [True], [{}])
     assert drawn(buffer).tolist() == [
         [0, 0, 2, 0, 2, 0.25],
@@ -392,7 +401,55 @@ def test_a_stored_pickle_opens():
         [5, 0, 6, 1, 6, 0.5],
     ]
     with pytest.raises(ValueError, match="Upgrade arraysample"):
-        buffer.__setstate__({**buffer.__getstate__(), "format": 2})
+        buffer.__setstate__({**buffer.__getstate__(), "format": 3})
+
+
+def numbered(buffer, time):
+    """What the stored buffers were given: episodes that are endless, of three steps, and of one."""
+    obs, done = np.float32([0, 100, 200]) + time, np.array([False, time % 3 == 2, True])
+    both = obs[:, None], np.float32(obs + np.where(done, 0.5, 1))[:, None]
+    if isinstance(buffer.obs_shape, dict):
+        both = [{"a": values, "b": values.astype(int)} for values in both]
+    infos = [{"TimeLimit.truncated": bool(flag and time % 2)} for flag in done]
+    return *both, obs.astype(int), obs, done, infos
+
+
+@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize(
+    ("name", "count", "firsts"),
+    [
+        ("empty", 0, [0, 0, 0]),
+        ("part-filled", 3, [0, 0, 0]),
+        ("wrapped", 19, [11, 13, 15]),
+        ("dict", 20, [12, 14, 16]),
+        ("n-step", 19, [11, 13, 15]),
+        ("prioritized", 19, [11, 13, 15]),
+    ],
+)
+def test_stored_buffers_hold_all_that_they_did(version, name, count, firsts):
+    """Format 1 held each environment's transitions from the times `firsts` on."""
+    buffer = pickle.loads(
+        pickle.loads((FIXTURES / f"sb3_buffers_format_{version}.pickle").read_bytes())[name]
+    )
+    own = theirs(buffer)
+
+    def add(times, *buffers):
+        feed((numbered(buffer, time) for time in times), None, *buffers)
+
+    add(range(count), own)
+    assert (buffer.size(), buffer.pos, buffer.full) == (own.size(), own.pos, own.full)
+    if name == "prioritized":
+        times, envs = np.nonzero(np.arange(count)[:, None] >= firsts)
+        sampler = buffer._store.sampler
+        assert (len(sampler), sampler.alpha, sampler.max_priority) == (len(times), 0.5, 218)
+        np.testing.assert_allclose(sampler.priorities(times % 8 * 3 + envs), 100 * envs + times)
+    buffer = pickle.loads(pickle.dumps(buffer))
+    add([count], buffer, own)
+    wanted = [row for row in drawn(own) if row[0] % 100 >= firsts[int(row[0] // 100)]]
+    np.testing.assert_array_equal(drawn(buffer), wanted)
+    assert fits(np.unique(buffer.sample(5000).actions, return_inverse=True)[1], np.ones(len(wanted)))
+    add(range(count + 1, count + 5), buffer, own)
+    assert_alike(buffer, own)
 
 
 def test_images_take_half_the_memory():

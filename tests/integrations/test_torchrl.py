@@ -234,18 +234,49 @@ def test_max_priority_within_buffer():
     assert buffer.sampler.default_priority == 1
 
 
-def test_schedulers_and_leaving_alpha_0():
+def test_schedulers():
     from torchrl.data.replay_buffers.scheduler import LinearScheduler
 
-    buffers = both(alpha=0.0)
+    buffers = both(alpha=0.25)
     for buffer in buffers:
         buffer.update_priority(buffer.extend(items(4)), [1.0, 2, 3, 4])
         LinearScheduler(buffer, "beta", 1.0, 2).step()
-        with pytest.warns(UserWarning, match="alpha"):
-            LinearScheduler(buffer, "alpha", 1.0, 2).step()
+        LinearScheduler(buffer, "alpha", 1.0, 2).step()
         buffer.update_priority([0], [9.0])
-        assert (buffer.sampler.alpha, buffer.sampler.beta) == (0.5, 0.75)
+        assert (buffer.sampler.alpha, buffer.sampler.beta) == (0.625, 0.75)
     assert_alike(*buffers)
+
+
+@pytest.mark.parametrize("first", [0, 0.5])
+def test_alpha_0_loses_no_priority(first, tmp_path):
+    buffer = buffer_of(our_sampler(12, first, 1))
+    buffer.update_priority(buffer.extend(items(3)), [1.0, 2, 3])
+    buffer.sampler.alpha = 0
+    buffer.update_priority([2], [4.0])
+    assert weights_of(buffer) == {0: 1, 1: 1, 2: 1}
+    for one in (through_folder(buffer, tmp_path), buffer):
+        one.sampler.alpha = 1
+        assert weights_of(one) == pytest.approx({0: 1, 1: 0.5, 2: 0.25})
+        assert one.sampler.default_priority == 4
+
+
+@pytest.mark.parametrize("options", [{"alpha": 1}, {"alpha": 0, "max_priority_within_buffer": True}])
+def test_a_storage_that_torchrl_rounds_up(options, tmp_path):
+    def empty():
+        return buffer_of(our_sampler(10, beta=1, **options), ndim=2)
+
+    buffer = empty()
+    for first in range(0, 24, 8):
+        buffer.extend(items(4, 2, first=first))
+        batch = buffer.sample(500)
+        buffer.update_tensordict_priority(batch.set("td_error", 30.0 - batch["id"]))
+    buffer.dumps(tmp_path)
+    loaded = empty()
+    loaded.loads(tmp_path)
+    for one in (buffer, loaded):
+        one.sampler.alpha = 1
+        assert weights_of(one) == pytest.approx({n: 7 / (30 - n) for n in (9, 11, 13, 15, *range(16, 24))})
+    assert loaded.sampler.default_priority == (30 if options["alpha"] else 21)
 
 
 def through_state_dict(buffer, folder):
@@ -272,8 +303,8 @@ def through_pickle(buffer, folder):
 
 @pytest.mark.parametrize("restore", [through_state_dict, through_folder, through_pickle])
 def test_a_restored_buffer_continues_with_the_same_draws(restore, tmp_path):
-    ours, own = buffers = both()
-    for buffer in buffers:
+    ours, own = buffer_of(our_sampler(12, 0.7, 0.5, seed=3)), both()[1]
+    for buffer in (ours, own):
         buffer.update_priority(buffer.extend(items(5)), [1.0, 2, 3, 4, 5])
         buffer.sample(3)
     other = restore(ours, tmp_path)
@@ -284,17 +315,61 @@ def test_a_restored_buffer_continues_with_the_same_draws(restore, tmp_path):
     assert_alike(other, own)
 
 
+@pytest.mark.parametrize("restore", [through_state_dict, through_folder, through_pickle])
+def test_the_global_seed_reaches_a_restored_buffer(restore, tmp_path):
+    buffer = both()[0]
+    buffer.extend(items(12))
+
+    def draws(seed):
+        other = restore(buffer, tmp_path)
+        np.random.seed(seed)
+        return other.sample(20)["id"].tolist()
+
+    assert draws(1) == draws(1) != draws(2)
+
+
+def test_a_seed_wins_over_a_state_of_another():
+    buffer = buffer_of(our_sampler(12, 1, 1, seed=1))
+    buffer.extend(items(12))
+    buffer.sample(3)
+
+    def draws(seed):
+        sampler = our_sampler(12, 1, 1, seed=seed)
+        sampler.load_state_dict(buffer.sampler.state_dict())
+        return sampler.sample(buffer.storage, 20)[0].tolist()
+
+    assert draws(3) != draws(2) == draws(2) != draws(1) == buffer.sample(20)["id"].tolist()
+
+
 def test_stored_samplers_open():
-    """Both hold the priorities 1, 2 and 4 in four slots, with alpha and beta 1."""
-    loaded = our_sampler(4, 0.5, 0.5)
-    loaded.loads(FIXTURES / "torchrl_format_1")
+    """All hold the priorities 1, 2 and 4 in four slots, with beta 1. Format 1 kept none under alpha 0."""
     storage = both()[0]
     storage.extend(items(3))
-    for sampler in (loaded, pickle.loads((FIXTURES / "torchrl_format_1.pickle").read_bytes())):
-        index, info = sampler.sample(storage.storage, 8)
-        assert index.tolist() == [2, 2, 0, 2, 2, 2, 2, 2]
-        np.testing.assert_allclose(info["priority_weight"], 0.5 ** index.numpy(), rtol=1e-6)
-        assert sampler.default_priority == 4
+
+    def check(sampler, ratio=0.5):
+        sampler.alpha = sampler.alpha or 1
+        index, info = sampler.sample(storage.storage, 50)
+        assert set(index.tolist()) == {0, 1, 2}
+        np.testing.assert_allclose(info["priority_weight"], ratio ** index.numpy(), rtol=1e-6)
+        return index.tolist()[:8], sampler.default_priority
+
+    loaded = our_sampler(4, 0.5, 0.5)
+    loaded.loads(FIXTURES / "torchrl_format_1")
+    assert check(loaded)[1] == 4
+    assert check(pickle.loads((FIXTURES / "torchrl_format_1.pickle").read_bytes())) == (
+        [2, 2, 0] + [2] * 5,
+        4,
+    )
+    for version, ratio in ((1, 1), (2, 0.5)):
+        stored = pickle.loads((FIXTURES / f"torchrl_settings_format_{version}.pickle").read_bytes())
+        within, uniform = (
+            our_sampler(4, 0.5, 0.5, max_priority_within_buffer=True, seed=3),
+            our_sampler(4, 1, 0),
+        )
+        within.load_state_dict(stored["within"][1])
+        uniform.load_state_dict(stored["alpha 0"][1])
+        assert check(within) == check(stored["within"][0]) and within.default_priority == 4
+        assert check(uniform, ratio)[1] == check(stored["alpha 0"][0], ratio)[1] == 9
 
 
 def test_what_decides_the_draws():
@@ -360,7 +435,7 @@ def test_refusals_change_nothing(tmp_path):
         (lambda: sampler.load_state_dict(own.sampler.state_dict()), ValueError, "class that saved it"),
         (lambda: sampler.load_state_dict(our_sampler(5, 1, 1).state_dict()), RuntimeError, "max_capacity=5"),
         (lambda: sampler.load_state_dict(within.state_dict()), ValueError, "within_buffer=True"),
-        (lambda: sampler.load_state_dict({**state, "format": 2}), ValueError, "Upgrade"),
+        (lambda: sampler.load_state_dict({**state, "format": 3}), ValueError, "Upgrade"),
         (lambda: sampler.loads(tmp_path), FileNotFoundError, "class of sampler that saved it"),
         (lambda: our_sampler(4, 1, 1, dtype=torch.half), ValueError, "dtype is torch.float16"),
         (lambda: our_sampler(4, 1, 1, reduction="top"), ValueError, "reduction is 'top'"),

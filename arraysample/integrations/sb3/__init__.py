@@ -9,7 +9,8 @@ except ModuleNotFoundError as error:
 
 from ._buffer import ReplayBuffer
 from ._dqn import PrioritizedDQN
+from ._pieces import _take_piece
 
 __all__ = ["PrioritizedDQN", "ReplayBuffer"]
 
-PrioritizedDQN.__module__ = ReplayBuffer.__module__ = __name__
+PrioritizedDQN.__module__ = ReplayBuffer.__module__ = _take_piece.__module__ = __name__

@@ -1,10 +1,10 @@
-"""Stable-Baselines3's replay buffer, over a `TrajectoryBuffer`."""
+"""Stable-Baselines3's replay buffer, with each observation stored once."""
 
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,16 +15,17 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ..._arrays.frameworks import ArrayLike
-from ..._buffers.trajectory import TrajectoryBuffer
 from ..._checks.arguments import Integer, item_count, real_number, whole_number
-from ..._samplers.results import Batch
-from .._seeds import global_seed
-from ._recorder import Observations, Recorder, observation_fields
+from ..._state.stream import Seed, seed_sequence
+from ._arguments import Arguments, Fields, Observations
+from ._format_1 import migrate
+from ._transitions import Transitions
 
 Samples: TypeAlias = ReplayBufferSamples | DictReplayBufferSamples
 
-_FORMAT = 1
+_FORMAT = 2
 _CPU = torch.device("cpu")
+_NOW_AND_NEXT = np.array([[0], [1]])
 
 
 class _Dones:
@@ -37,12 +38,12 @@ class _Dones:
 class ReplayBuffer(buffers.ReplayBuffer):
     """A `replay_buffer_class` for any off-policy model, which stores each observation once.
 
-    It serves Dict observations too. An episode takes one row more than it has transitions. Where `obs`
-    differs from the previous `next_obs`, the environment was reset, and its episode counts as truncated.
-    The seed comes from NumPy's global generator, which a model's `seed` sets.
+    It serves Dict observations too. After the same `add` calls and under the same seed, its batches are those
+    of SB3's own buffer. Where `obs` differs from the previous `next_obs`, the environment was reset, and its
+    episode counts as truncated.
 
     Args:
-        buffer_size: The number of rows over all environments.
+        buffer_size: The number of transitions over all environments.
         observation_space: The space of one environment's observations.
         action_space: The space of one environment's actions.
         device: Where batches go. The transitions stay in the host's memory.
@@ -51,13 +52,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: Whether an episode that ends with `TimeLimit.truncated` in its info has
             a `dones` of 0, so that its value is bootstrapped.
         n_steps: How many rewards a target sums, unless the episode ends first. Above 1, batches have
-            `discounts`, and a transition is drawn once all its rewards are known.
-        gamma: The discount of those rewards. Give the model's own.
-        alpha: For `PrioritizedDQN`, which sets it: how much priorities count. By default draws are uniform.
+            `discounts`.
+        gamma: The discount of those rewards, which `n_steps` above 1 needs. Give the model's own.
+        alpha: For `PrioritizedDQN`, which sets it: how much priorities count in that model's draws.
+        seed: A non-negative integer or a `SeedSequence`, for a generator that is saved with the buffer; by
+            default draws come from NumPy's global generator, which a model's `seed` sets.
     """
 
     pos: int
     dones = _Dones()
+    _generator: np.random.RandomState | None = None
 
     def __init__(
         self,
@@ -69,9 +73,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: bool = False,
         handle_timeout_termination: bool = True,
         n_steps: Integer = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
         *,
         alpha: float | None = None,
+        seed: Seed = None,
     ) -> None:
         n_envs = item_count(n_envs, "n_envs")
         rows = max(item_count(buffer_size, "buffer_size") // n_envs, 1)
@@ -79,39 +84,35 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = item_count(n_steps, "n_steps"), real_number(gamma, "gamma", 1.0)
-        self._prioritized = alpha is not None
-        # With fewer rows, a new episode could push out the last drawable step before it has one of its own.
-        least = self.n_steps + 2 if self.n_steps > 1 else 2
-        self._hold(
-            TrajectoryBuffer(
-                max(rows + 1, least) * n_envs,
-                n_envs,
-                windows={"action": [1], "reward": range(1, self.n_steps + 1)},
-                n_step=self.n_steps,
-                next_fields=[*observation_fields(observation_space), "terminal"],
-                alpha=alpha or 0.0,
-                batch_first=True,
-                fill="zero",
-                prioritized=self._prioritized,
-                seed=global_seed(),
+        self.n_steps = item_count(n_steps, "n_steps")
+        if gamma is None and self.n_steps > 1:
+            raise ValueError(
+                f"n_steps is {n_steps}, which needs the model's gamma, and SB3 does not pass that on. Give "
+                f'replay_buffer_kwargs={{"n_steps": {n_steps}, "gamma": gamma}} to the model, or to its load.'
             )
-        )
+        self.gamma = 1.0 if gamma is None else real_number(gamma, "gamma", 1.0)
+        if seed is not None:
+            self._generator = np.random.RandomState(np.random.MT19937(seed_sequence(seed)))
+        self._arguments = Arguments(observation_space, action_space, n_envs)
+        self._store = self._new_store(alpha)
 
-    def _hold(self, steps: TrajectoryBuffer) -> None:
-        self._recorder = Recorder(steps, self.observation_space, self.action_space, self.n_envs)
-        self._weighted = False  # Whether a model that applies importance weights has taken this buffer.
+    def _new_store(self, alpha: float | None) -> Transitions:
+        arguments = self._arguments
+        frame = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in arguments.obs.items()])
+        return Transitions(self.buffer_size, self.n_envs, frame, arguments.action.dtype, alpha)
+
+    @cached_property
+    def _store(self) -> Transitions:
+        """Convert a pickle of format 1 on first use, since until it is loaded it takes its memory twice."""
+        count = self.pos + self.full * self.buffer_size
+        self._store = migrate(self._format_1, count, self._new_store)
+        del self._format_1
+        return self._store
 
     def __getstate__(self) -> dict[str, Any]:
-        attributes, recorder = dict(self.__dict__), self._recorder
-        del attributes["_recorder"], attributes["_weighted"]
-        return {
-            "format": _FORMAT,
-            "attributes": attributes,
-            "steps": recorder.steps,
-            "latest": recorder.latest,
-            "ended": recorder.ended,
-        }
+        store, attributes = self._store.pickled(), dict(self.__dict__)
+        del attributes["_arguments"], attributes["_store"]
+        return {"format": _FORMAT, "attributes": attributes, "store": store}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["format"] > _FORMAT:
@@ -119,8 +120,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 f"This buffer has format {state['format']}, which is too new. Upgrade arraysample."
             )
         self.__dict__.update(state["attributes"])
-        self._hold(state["steps"])
-        self._recorder.latest, self._recorder.ended = state["latest"], state["ended"]
+        self._arguments = Arguments(self.observation_space, self.action_space, self.n_envs)
+        if state["format"] == 1:
+            self._format_1 = state
+        else:
+            self._store = Transitions.unpickled(state["store"])
+
+    def __copy__(self) -> ReplayBuffer:
+        return copy.deepcopy(self)
 
     def add(
         self,
@@ -141,75 +148,80 @@ class ReplayBuffer(buffers.ReplayBuffer):
             done: Whether the episode ended: terminated or truncated.
             infos: A dict for each environment, of which `"TimeLimit.truncated"` is read.
         """
-        self._recorder.add(
-            obs, next_obs, action, reward, done, infos if self.handle_timeout_termination else None
-        )
-        self.pos += 1
-        if self.pos == self.buffer_size:
-            self.pos, self.full = 0, True
+        arguments, store = self._arguments, self._store
+        before = arguments.fields(obs, arguments.obs, "obs")
+        after = arguments.fields(next_obs, arguments.next_obs, "next_obs")
+        action, reward = arguments.action.shaped(action), arguments.reward.shaped(reward)
+        ended, terminal = arguments.endings(done, infos if self.handle_timeout_termination else None)
+        try:
+            store.add(before, after, {"action": action, "reward": reward, "terminal": terminal}, ended)
+        except (TypeError, ValueError):  # It has stored nothing. These name the value as the caller does.
+            arguments.action.exact(action)
+            arguments.reward.exact(reward)
+            raise
+        self.pos, self.full = store.count % self.buffer_size, store.count >= self.buffer_size
 
     def reset(self) -> None:
         """Forget every transition."""
-        self._recorder.latest = None
-        self._recorder.steps.clear()
+        sampler = self._store.sampler
+        self._store = self._new_store(None if sampler is None else sampler.alpha)
         super().reset()
 
     def sample(self, batch_size: Integer, env: VecNormalize | None = None) -> Samples:
         """Draw transitions, with the types, shapes and dtypes of SB3's own buffers.
 
         Args:
-            batch_size: How many to draw. The draws are independent.
+            batch_size: How many to draw. The draws are uniform and independent.
             env: The `VecNormalize` whose present statistics normalise observations and rewards; by default
                 they come as they were added.
 
         Raises:
             ValueError: The buffer is empty.
         """
-        if self._prioritized and not self._weighted:
-            warnings.warn(
-                "This buffer draws by priority, but only PrioritizedDQN applies importance weights and "
-                "updates priorities. Any other model learns from biased batches; give it its own buffer.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return self._samples(self._drawable().sample(whole_number(batch_size, "batch_size"), 1.0, False), env)
+        return self._samples(self._store.draw(whole_number(batch_size, "batch_size"), self._random), env)
+
+    @property
+    def _random(self) -> Any:
+        return self._generator or np.random
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Samples:
         raise TypeError("This buffer has no array of transitions to index. Call sample(batch_size).")
 
-    def _drawable(self) -> TrajectoryBuffer:
-        """Return the steps; or, while they all wait for rewards, a copy whose episodes are cut short."""
-        steps = self._recorder.steps
-        if self.n_steps > 1 and not steps.num_drawable and len(steps):
-            steps = copy.deepcopy(steps)
-            steps.end_episodes()
-            steps.reseed(global_seed())
-        return steps
+    def _samples(self, slots: np.ndarray, env: VecNormalize | None) -> Samples:
+        store = self._store
+        if self.n_steps == 1:
+            rows = store.pairs(slots)
+            rewards = self._normalize_reward(rows["reward"][0, :, None], env)
+            return self._tensors(rows, rows["action"][0], rows["terminal"][0], rewards, None, env)
+        following, ahead = store.following(slots), np.arange(self.n_steps)[:, None]
+        rows = store.outcomes(slots, np.minimum(ahead, following))
+        rewards = self._normalize_reward(rows["reward"], env) * self.gamma ** ahead.astype(np.float32)
+        rewards = np.where(ahead <= following, rewards, np.float32(0)).sum(0)[:, None]
+        steps = np.minimum(following + 1, self.n_steps)
+        frames = store.observations(slots, following, _NOW_AND_NEXT * steps)
+        discounts = self.gamma ** steps.astype(np.float32)[:, None]
+        return self._tensors(frames, rows["action"][0], rows["terminal"][-1], rewards, discounts, env)
 
-    def _samples(self, batch: Batch, env: VecNormalize | None) -> Samples:
-        data, later = batch.data, batch.next or {}
+    def _tensors(
+        self,
+        frames: Fields,
+        actions: np.ndarray,
+        dones: np.ndarray,
+        rewards: np.ndarray,
+        discounts: np.ndarray | None,
+        env: VecNormalize | None,
+    ) -> Samples:
         tensor = torch.from_numpy if self.device == _CPU else self._on_device
-        rewards, discounts = self._normalize_reward(data["reward"], env), None
-        if self.n_steps > 1:
-            powers = np.float32(self.gamma) ** np.arange(self.n_steps + 1, dtype=np.float32)
-            if env is not None:  # The zeros beyond an episode's end must stay zeros.
-                rewards = np.where(np.arange(self.n_steps) < batch.steps[:, None], rewards, np.float32(0))
-            rewards, discounts = (
-                rewards.dot(powers[:-1, None]),
-                tensor(powers.take(batch.steps).reshape(-1, 1)),
-            )
-        actions = tensor(data["action"].reshape(len(rewards), self.action_dim))
-        rest = tensor(later["terminal"].reshape(-1, 1)), tensor(rewards), discounts
-        if "obs" in data:
-            before, after = self._normalize_obs(data["obs"], env), self._normalize_obs(later["obs"], env)
+        actions = tensor(actions.reshape(len(actions), self.action_dim))
+        rest = tensor(dones[:, None]), tensor(rewards), None if discounts is None else tensor(discounts)
+        if not self._arguments.keyed:
+            both = frames["obs"]
+            before, after = self._normalize_obs(both[0], env), self._normalize_obs(both[1], env)
             return ReplayBufferSamples(tensor(before), actions, tensor(after), *rest)
-        fields = self._recorder.fields.items()
+        keys = self._arguments.keys.items()
+        raw = ({key: frames[name][time] for name, key in keys} for time in (0, 1))
         before, after = (
-            {
-                key: tensor(value)
-                for key, value in self._normalize_obs({key: row[name] for name, key in fields}, env).items()
-            }
-            for row in (data, later)
+            {key: tensor(value) for key, value in self._normalize_obs(obs, env).items()} for obs in raw
         )
         return DictReplayBufferSamples(before, actions, after, *rest)
 

@@ -6,6 +6,7 @@ import io
 import pathlib
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
@@ -14,6 +15,8 @@ from stable_baselines3.dqn.policies import DQNPolicy
 
 from ..._checks.arguments import real_number
 from ..._samplers.policies import MOST_EXPONENT
+from ..._samplers.prioritized import PrioritizedSampler
+from .._seeds import seed_from
 from ._buffer import ReplayBuffer, Samples
 
 # What a model has for `replay_buffer_class` if the user chose none. A saved DQN names one of SB3's.
@@ -33,7 +36,7 @@ class PrioritizedDQN(DQN):
         alpha: How much priorities count: 0 not at all, 1 in proportion.
         beta: How far the importance weights undo the bias of priorities at the start of `learn`, from 0 to 1.
             It rises linearly to 1 at the end.
-        kwargs: `DQN`'s other arguments, by name. `n_steps` and `gamma` reach the buffer. A
+        kwargs: `DQN`'s other arguments, by name. `n_steps` and `gamma` reach any buffer. A
             `replay_buffer_class` must derive from this module's `ReplayBuffer`.
     """
 
@@ -68,24 +71,26 @@ class PrioritizedDQN(DQN):
         # SB3 would warn that a custom class never gets `n_steps`. Both attributes are put back, so that a
         # saved model holds only what the user gave.
         self.n_steps = 1
-        self.replay_buffer_kwargs = {"n_steps": n_steps, "gamma": self.gamma, **given, "alpha": self.alpha}
+        self.replay_buffer_kwargs = {"n_steps": n_steps, **given, "gamma": self.gamma, "alpha": self.alpha}
         try:
             super()._setup_model()
         finally:
             self.n_steps, self.replay_buffer_kwargs = n_steps, given
         self._own_buffer()
 
-    def _own_buffer(self) -> ReplayBuffer:
-        """Return the buffer, under this model's `alpha`. The user may have replaced either."""
+    def _own_buffer(self) -> tuple[ReplayBuffer, PrioritizedSampler]:
+        """Return the buffer and its priorities, under this model's settings. The user may replace either."""
         buffer = self.replay_buffer
-        if not (isinstance(buffer, ReplayBuffer) and buffer._prioritized):
+        if not isinstance(buffer, ReplayBuffer) or (sampler := buffer._store.sampler) is None:
             raise TypeError(
                 "This replay buffer keeps no priorities. Use one that a PrioritizedDQN has filled."
             )
-        if buffer._recorder.steps.alpha != self.alpha:
-            buffer._recorder.steps.alpha = self.alpha
-        buffer._weighted = True
-        return buffer
+        if sampler.alpha != self.alpha:
+            sampler.alpha = self.alpha
+        buffer.gamma = float(self.gamma)
+        if self.n_steps > 1:
+            buffer.n_steps = self.n_steps
+        return buffer, sampler
 
     def load_replay_buffer(
         self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True
@@ -118,18 +123,20 @@ class PrioritizedDQN(DQN):
             gradient_steps: The number of batches.
             batch_size: The number of transitions in each.
         """
-        buffer, optimizer = self._own_buffer(), self.policy.optimizer
+        (buffer, sampler), optimizer = self._own_buffer(), self.policy.optimizer
         self.policy.set_training_mode(True)
         self._update_learning_rate(optimizer)
         # The last rollout can overshoot the end, which makes the remaining progress negative.
         beta = 1 - (1 - self.beta) * max(self._current_progress_remaining, 0)
-        steps, total = buffer._drawable(), 0.0
+        total = 0.0
+        sampler.reseed(seed_from(buffer._random))
         for _ in range(gradient_steps):
-            batch = steps.sample(batch_size, beta)
-            values, targets = self._values_and_targets(buffer._samples(batch, self._vec_normalize_env))
-            steps.update(batch, (values.detach() - targets).abs())
+            draw = sampler.sample(batch_size, beta)
+            slots = buffer._store.slots(*np.divmod(draw.indices, buffer.n_envs))
+            values, targets = self._values_and_targets(buffer._samples(slots, self._vec_normalize_env))
+            sampler.update(draw, (values.detach() - targets).abs())
             losses = torch.nn.functional.smooth_l1_loss(values, targets, reduction="none")
-            loss = (buffer._on_device(batch.weights) * losses).mean()
+            loss = (buffer._on_device(draw.weights) * losses).mean()
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
