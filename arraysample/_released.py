@@ -10,7 +10,7 @@ import sys
 import types
 from typing import Any
 
-# Each old module, with where its stored names are now. They can never leave this table.
+# Each old module, with where its stored names are now. They can never leave this dict.
 MOVED = {
     "_choice": {"choice": ""},
     "_collate": {"collate": "", "collate_timesteps": ""},
@@ -20,7 +20,7 @@ MOVED = {
     "_inputs": {"Bounds": "._checks.inputs"},
     "_interop": {"convert": ""},
     "_packer": {"Packer": ""},
-    "_plans": {"Plans": "._batching.plans"},
+    "_plans": {"Plans": "._arrays.segments:Segments"},
     "_prioritized": {"PrioritizedSampler": ""},
     "_replay": {"ReplayBuffer": ""},
     "_results": {"Batch": "", "Draw": ""},
@@ -41,7 +41,8 @@ class _OldModule(types.ModuleType):
         home = MOVED[self.__name__.removeprefix("arraysample.")].get(name)
         if home is None:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"arraysample{home}"), name)
+        module, _, new_name = home.partition(":")
+        return getattr(importlib.import_module(f"arraysample{module}"), new_name or name)
 
 
 def keep_old_paths(public: dict[str, Any]) -> None:

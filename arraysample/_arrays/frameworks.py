@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from .arrow import is_arrow
-from .tables import DLPACK, NUMPY, TABLES, ModuleTable, Table
+from .ops import DLPACK, NUMPY, OPS, ModuleOps, Ops
 
 if TYPE_CHECKING:
 
@@ -30,46 +30,46 @@ else:
 ArrayLike = Any  # Any DLPack array, list or scalar.
 Framework = str | ModuleType | None  # A name, or a module with `from_dlpack`.
 
-NAMES = tuple(TABLES)
+NAMES = tuple(OPS)
 
-_by_type: dict[type, Table | None] = {}
+_by_type: dict[type, Ops | None] = {}
 _MOST_TYPES = 1000  # A program may make classes without end.
 
 
-def find_table(value: object) -> Table | None:
-    """Return the table of an array's framework, or None for what is no array."""
+def find_ops(value: object) -> Ops | None:
+    """Return the operations of an array's framework, or None for what is no array."""
     cls = type(value)
     if cls in _by_type:
         return _by_type[cls]
     is_array = hasattr(cls, "__dlpack__") and not (isinstance(value, np.generic) or is_arrow(value))
-    found: Table | None = DLPACK if is_array else None
-    for name, table in TABLES.items():
-        if any(isinstance(value, getattr(sys.modules.get(name), kind, ())) for kind in table.array_types):
-            found = table
+    found: Ops | None = DLPACK if is_array else None
+    for name, ops in OPS.items():
+        if any(isinstance(value, getattr(sys.modules.get(name), kind, ())) for kind in ops.array_types):
+            found = ops
     return _by_type.setdefault(cls, found) if len(_by_type) < _MOST_TYPES else found
 
 
-def table_of(value: object) -> Table:
-    """Return the table of an array's framework, and NumPy's for what is no array."""
-    return find_table(value) or NUMPY
+def ops_of(value: object) -> Ops:
+    """Return the operations of an array's framework, and NumPy's for what is no array."""
+    return find_ops(value) or NUMPY
 
 
-def table_for(framework: Framework, default: Table = NUMPY) -> Table:
-    """Return the table of a resolved framework, and `default` for None."""
+def ops_for(framework: Framework, default: Ops = NUMPY) -> Ops:
+    """Return the operations of a resolved framework, and `default` for None."""
     if framework is None:
         return default
-    return TABLES[framework] if isinstance(framework, str) else ModuleTable(framework)
+    return OPS[framework] if isinstance(framework, str) else ModuleOps(framework)
 
 
 def framework_of(value: object) -> str | None:
     """Return the name of an array's framework, "dlpack" for any other array, and None for a non-array."""
-    table = find_table(value)
-    return table.name if table else None
+    ops = find_ops(value)
+    return ops.name if ops else None
 
 
 def gpu_of(value: object) -> int | None:
     """Return the number of the CUDA device that holds `value`, or None if none does."""
-    return table_of(value).gpu_of(value)
+    return ops_of(value).gpu_of(value)
 
 
 def resolve_framework(framework: Framework) -> Framework:

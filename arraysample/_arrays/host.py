@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .dtypes import DType, is_numeric
-from .frameworks import ArrayLike, Framework, table_for, table_of
-from .tables import NUMPY
-from .tables.base import ALIGNMENT
+from .frameworks import ArrayLike, Framework, ops_for, ops_of
+from .ops import NUMPY
+from .ops.base import ALIGNMENT
 
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
 
@@ -32,13 +32,13 @@ def check_unmasked(value: object, name: str) -> None:
 
 
 def check_holds(dtype: np.dtype, framework: Framework) -> None:
-    if (not is_numeric(dtype) or dtype.char in "gG") and table_for(framework) is not NUMPY:
+    if (not is_numeric(dtype) or dtype.char in "gG") and ops_for(framework) is not NUMPY:
         raise TypeError(f'Only NumPy has arrays of dtype {dtype}. Encode them, or pass framework="numpy".')
 
 
 def to_numpy(value: ArrayLike) -> np.ndarray:
     """Return any array's values on the host. The result may alias `value`, and may be read-only."""
-    return table_of(value).to_numpy(value)
+    return ops_of(value).to_numpy(value)
 
 
 def from_numbers(values: Sequence[complex], types: set[type]) -> np.ndarray:

@@ -11,9 +11,9 @@ from .._nesting.containers import map_leaves
 from . import arrow
 from .casts import check_narrowing, overflow_refused
 from .dtypes import as_dtype, is_small_float, name_of, same_size_integer
-from .frameworks import Array, ArrayLike, Framework, find_table, resolve_framework, table_for, table_of
+from .frameworks import Array, ArrayLike, Framework, find_ops, ops_for, ops_of, resolve_framework
 from .host import aligned_empty, check_holds, check_unmasked
-from .tables import CUPY, NUMPY, Table
+from .ops import CUPY, NUMPY, Ops
 
 
 def convert(x: Any, framework: Framework, *, copy: bool | None = None) -> Any:
@@ -42,46 +42,46 @@ def convert(x: Any, framework: Framework, *, copy: bool | None = None) -> Any:
 
 def hand_over(value: ArrayLike, target: Framework, copy: bool | None = None) -> Array:
     """`convert` for one leaf and a resolved framework."""
-    source, table = find_table(value), table_for(target)
+    source, ops = find_ops(value), ops_for(target)
     if source is None and not arrow.is_column(value):
         return value
 
     def needs_copy(reason: str | None) -> bool:
         if reason and copy is not None and not copy:
-            raise ValueError(f"{table.name} cannot share this array: {reason}. Pass copy=None.")
+            raise ValueError(f"{ops.name} cannot share this array: {reason}. Pass copy=None.")
         return bool(reason)
 
     if source is None:
         source, column, value = NUMPY, value, arrow.read(value, "An Arrow array")
         if copy is False and value.size and not np.may_share_memory(value, arrow.read(column, "")):
             needs_copy("Arrow does not hold it as one block of numbers")
-    unsettled = needs_copy(source.own_obstacle(value, table))
+    unsettled = needs_copy(source.own_obstacle(value, ops))
     value = source.detach(value)
-    if unsettled or (copy and source is table):
+    if unsettled or (copy and source is ops):
         value = source.copy(value)
-    if source is table:
+    if source is ops:
         return value
     check_unmasked(value, "An array")
-    if source.gpu_of(value) is not None and table.holds_gpu_memory():
-        return _hand_over_on_gpu(value, source, table, bool(copy), needs_copy)
+    if source.gpu_of(value) is not None and ops.holds_gpu_memory():
+        return _hand_over_on_gpu(value, source, ops, bool(copy), needs_copy)
     needs_copy(None if source.is_on_host(value) else "it is not in host memory")
     array = source.to_numpy(value)
     check_holds(array.dtype, target)
-    narrow = table.narrows(name_of(array.dtype))
-    reason = table.obstacle(array) or (narrow and f"JAX has no {array.dtype.name} without x64")
+    narrow = ops.narrows(name_of(array.dtype))
+    reason = ops.obstacle(array) or (narrow and f"JAX has no {array.dtype.name} without x64")
     needs_copy(reason if array.size else None)
     if not (reason or copy):
-        return table.share(array)
+        return ops.share(array)
     if narrow:
         check_narrowing(array, narrow)
     clean = aligned_empty(array.shape, narrow or as_dtype(array.dtype))
     with overflow_refused(name_of(clean.dtype)):
         np.copyto(clean, array, casting="unsafe")
-    return table.share(clean)
+    return ops.share(clean)
 
 
 def _hand_over_on_gpu(
-    value: ArrayLike, source: Table, target: Table, copy: bool, needs_copy: Callable[[str | None], bool]
+    value: ArrayLike, source: Ops, target: Ops, copy: bool, needs_copy: Callable[[str | None], bool]
 ) -> Array:
     blocked = needs_copy(source.gpu_obstacle(value, target))
     if blocked and source.immutable:
@@ -91,7 +91,7 @@ def _hand_over_on_gpu(
         return result
     if blocked or copy:
         value = source.copy(value)
-        source = table_of(value)
+        source = ops_of(value)
     name = source.dtype_name(value)
     if _crosses_as_bits(name, source, target) and target.immutable:
         needs_copy(f"CuPy cannot export {name}")
@@ -104,16 +104,16 @@ def _hand_over_on_gpu(
         return result
 
 
-def _crosses_as_bits(name: str, source: Table, target: Table) -> bool:
+def _crosses_as_bits(name: str, source: Ops, target: Ops) -> bool:
     """CuPy's DLPack lacks the 8-bit floats. bfloat16 goes the same way where a view costs nothing."""
     if not is_small_float(name) or CUPY not in (source, target):
         return False
     return name.startswith("float") or not (source.immutable or target.immutable)
 
 
-def share_gpu_memory(value: ArrayLike, target: Table, share: Callable[[Any], Array] | None = None) -> Array:
-    """Wrap a GPU array that `target` can share, through `share` or else the table's `share_gpu`."""
-    source = table_of(value)
+def share_gpu_memory(value: ArrayLike, target: Ops, share: Callable[[Any], Array] | None = None) -> Array:
+    """Wrap a GPU array that `target` can share, through `share` or else its `share_gpu`."""
+    source = ops_of(value)
     name = source.dtype_name(value)
     if source is not target and _crosses_as_bits(name, source, target):
         bits = source.view(source.detach(value), same_size_integer(value.dtype))

@@ -1,4 +1,4 @@
-"""Whole sequences fitted into rows of one width, for training without padding."""
+"""Whole sequences fitted into bins of one width, for training without padding."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.native import checked_filler, reshape, spread, take
+from .._arrays.segments import offsets_of, ranges
 from .._checks.arguments import Integer, item_count
 from .._checks.inputs import check_indices, host_integers
 from ..kernels.cpu import entries
 from ..kernels.cpu.bins import COLUMNS, LENGTH, OWNER, START
-from .lengths import Fill, checked_lengths, counted, flat_rows
-from .plans import offsets_of, padding_mask, ranges
+from .lengths import Fill, checked_lengths, counted, flat_rows, padding_mask
 
 
 class _Layout(NamedTuple):
@@ -40,10 +40,10 @@ class _Layout(NamedTuple):
 
 
 class Bins:
-    """A plan that fits whole sequences into rows of one width, as `Sequences.bins` returns it.
+    """Whole sequences fitted into bins of one width, as `Sequences.bins` returns them.
 
-    The plan is best-fit decreasing: longest first, each sequence goes to the fullest bin that has room. In a
-    bin the sequences lie longest first, and padding comes last. An empty sequence lies nowhere. The plan
+    The rule is best-fit decreasing: longest first, each sequence goes to the fullest bin that has room. In a
+    bin the sequences lie longest first, and padding comes last. An empty sequence lies nowhere. This
     takes memory for each sequence, not for each row.
 
     >>> bins = Bins([2, 3, 1, 1], width=4)
@@ -79,14 +79,14 @@ class Bins:
         self._layout = _Layout._make(state[name] for name in _Layout._fields)
 
     def __getitem__(self, indices: ArrayLike | slice) -> Bins:
-        """Return the plan for some bins alone. It packs from the same flat rows, and reads only its own.
+        """Return some bins alone. They pack from the same flat rows, and read only their own.
 
         >>> Bins([2, 3, 1, 1], width=4)[[1]].pack([1, 2, 3, 4, 5, 6, 7])
         array([[1, 2, 7, 0]])
 
         Args:
             indices: The bins, in the order wanted: a slice, or integers of any shape, which are flattened.
-                One integer gives a plan of one bin.
+                One integer gives one bin.
         """
         layout, count = self._layout, len(self)
         if isinstance(indices, slice):
@@ -118,7 +118,7 @@ class Bins:
         """Lay the rows out as `[len(bins), width, ...]`, in their own framework and with gradients.
 
         Args:
-            rows: One row for each element of every sequence, `[total, ...]`, also for a plan of some bins.
+            rows: One row for each element of every sequence, `[total, ...]`, also for only some bins.
             value: What the padding holds, 0 by default.
 
         Raises:
@@ -145,12 +145,12 @@ class Bins:
             binned: An array of shape `[len(bins), width, ...]`, such as a model's output for packed tokens.
 
         Raises:
-            ValueError: This plan does not hold every bin exactly once.
+            ValueError: These are not all the bins, each exactly once.
         """
         layout = self._layout
         if not layout.whole:
             raise ValueError(
-                "Only a whole plan can unpack, and this one was cut from another by indexing. For the rows "
+                "Only the whole of the bins can unpack, and these were chosen by indexing. For the rows "
                 "of these bins, take binned[bins.owners >= 0]."
             )
         if isinstance(binned, list) and not binned and not len(self):  # An empty list has no second axis.
@@ -187,7 +187,7 @@ def _fitted(lengths: np.ndarray, width: int, split: bool) -> _Layout:
             "split=True to cut such sequences into pieces."
         )
     count = np.count_nonzero(lengths) + int(((lengths[lengths > width] - 1) // width).sum())
-    # Every row's number fits in int32, and a large plan's time goes into the memory that it touches.
+    # Every row's number fits in int32, and a large call's time goes into the memory that it touches.
     pieces, spare = np.empty((count, COLUMNS), np.int32), np.empty((count, COLUMNS), np.int32)
     keys, longest = np.empty(count, np.int32), min(longest, width)
     entries.cut(lengths, width, pieces)

@@ -44,6 +44,12 @@ def lengths_between(offsets: ArrayLike) -> np.ndarray:
     return checked_lengths(np.diff(bounds), "offsets")
 
 
+def padding_mask(lengths: np.ndarray, width: int) -> np.ndarray:
+    if len(lengths) * width > MAX_ITEMS:
+        raise ValueError(f"Padding to [{len(lengths)}, {width}] takes over {MAX_ITEMS} places. Pad less.")
+    return np.arange(width) < lengths[:, None]
+
+
 def counted(value: ArrayLike, name: str, count: int, unit: str, fill: Fill = 0) -> Array:
     """Return `value` as an array of `count` rows, one per `unit`. `fill` is what will be put beside them."""
     array = as_array(value, name)

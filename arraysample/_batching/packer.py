@@ -10,10 +10,10 @@ import numpy as np
 
 from .._arrays import arrow
 from .._arrays.frameworks import Array, ArrayLike
+from .._arrays.segments import offsets_of
 from .._nesting.containers import MAX_DEPTH
 from .._nesting.origins import Origin
 from .lengths import checked_lengths
-from .plans import offsets_of
 from .sequences import Sequences, attributes_but
 from .stacking import chain, concatenate, lengths_of, rows_of
 

@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple, get_args, overload
 
 import numpy as np
 
-from .._arrays.frameworks import Array, ArrayLike, table_of
+from .._arrays.frameworks import Array, ArrayLike, ops_of
 from .._arrays.host import to_numpy
 from .._arrays.native import checked_filler, is_traced, place, reduce_rows, reshape, spread, take
+from .._arrays.segments import Segments
 from .._checks.arguments import Integer, item_count, one_of
 from .bins import Bins
-from .lengths import Fill, checked_lengths, counted, flat_rows, lengths_between
-from .plans import Plans, padding_mask
+from .lengths import Fill, checked_lengths, counted, flat_rows, lengths_between, padding_mask
 
 Reduction = Literal["sum", "mean", "max", "min", "first", "last"]
 _REDUCTIONS = get_args(Reduction)
@@ -65,7 +65,7 @@ class Sequences:
     """
 
     def __init__(self, lengths: ArrayLike) -> None:
-        self._plans = Plans(checked_lengths(lengths, "lengths"))
+        self._segments = Segments(checked_lengths(lengths, "lengths"))
 
     @classmethod
     def from_offsets(cls, offsets: ArrayLike) -> Sequences:
@@ -80,19 +80,20 @@ class Sequences:
         return cls(lengths_between(offsets))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**attributes_but(self, "_plans"), "lengths": self._plans.lengths}
+        return {**attributes_but(self, "_segments"), "lengths": self._segments.lengths}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        # The first release pickled its plans, in place of the lengths.
-        Sequences.__init__(self, vars(self).pop("lengths") if "lengths" in state else self._plans.lengths)
+        # The first release pickled its segments, in place of the lengths.
+        lengths = vars(self).pop("lengths") if "lengths" in state else vars(self).pop("_plans").lengths
+        Sequences.__init__(self, lengths)
 
     def __len__(self) -> int:
         """Return the number of sequences."""
-        return self._plans.count
+        return self._segments.count
 
     def __repr__(self) -> str:
-        return f"<Sequences: {self._plans.total} rows in {self._plans.count} sequences>"
+        return f"<Sequences: {self._segments.total} rows in {self._segments.count} sequences>"
 
     @property
     def lengths(self) -> np.ndarray:
@@ -133,7 +134,7 @@ class Sequences:
         Args:
             per_sequence: One entry for each sequence, `[B, ...]`.
         """
-        return take(self._per_sequence(per_sequence), self._plans.owners)
+        return take(self._per_sequence(per_sequence), self._segments.owners)
 
     def reduce(self, rows: ArrayLike, how: Reduction, value: Fill = 0) -> Array:
         """Pool each sequence's rows into one, without padding. The result is `[B, ...]`.
@@ -153,18 +154,18 @@ class Sequences:
             ValueError: The result's dtype cannot hold `value`, whether or not a sequence is empty; or it
                 cannot hold a sum of integers. Traced rows have no values to check, so their sums wrap around.
         """
-        plans, rows = self._plans, self._rows(rows, "rows", value)
+        segments, rows = self._segments, self._rows(rows, "rows", value)
         one_of(how, "how", _REDUCTIONS)
-        nonempty = plans.nonempty
+        nonempty = segments.nonempty
         if how in ("first", "last"):
             pooled = take(
-                rows, plans.offsets[nonempty] if how == "first" else plans.offsets[nonempty + 1] - 1
+                rows, segments.offsets[nonempty] if how == "first" else segments.offsets[nonempty + 1] - 1
             )
         else:
-            pooled = reduce_rows(rows, plans, how)
-            pooled = pooled if len(nonempty) == plans.count else take(pooled, nonempty)
-        if len(nonempty) < plans.count:
-            return spread(pooled, plans.lengths > 0, value, "value")
+            pooled = reduce_rows(rows, segments, how)
+            pooled = pooled if len(nonempty) == segments.count else take(pooled, nonempty)
+        if len(nonempty) < segments.count:
+            return spread(pooled, segments.lengths > 0, value, "value")
         if type(value) is not int or value:  # Refuse a bad value now, not in some later batch.
             checked_filler(value, pooled, "value")
         return pooled
@@ -175,7 +176,7 @@ class Sequences:
         Args:
             per_sequence: One entry for each sequence, `[B, ...]`.
         """
-        return take(self._per_sequence(per_sequence), self._plans.sorted_indices)
+        return take(self._per_sequence(per_sequence), self._segments.sorted_indices)
 
     def unsort(self, per_sequence: ArrayLike) -> Array:
         """Undo `sort`.
@@ -183,7 +184,7 @@ class Sequences:
         Args:
             per_sequence: One entry for each sequence, longest first, `[B, ...]`.
         """
-        return take(self._per_sequence(per_sequence), self._plans.unsorted_indices)
+        return take(self._per_sequence(per_sequence), self._segments.unsorted_indices)
 
     @overload
     def pack(self, rows: np.ndarray | list[Any]) -> Packed: ...
@@ -198,11 +199,11 @@ class Sequences:
         Args:
             rows: One row for each element of every sequence, `[total, ...]`.
         """
-        plans = self._plans
-        data = take(self._rows(rows, "rows"), plans.pack)
-        order = place(plans.packed_sorted_indices.copy(), data)
-        inverse = place(plans.packed_unsorted_indices.copy(), data)
-        return (table_of(data).packed_type or Packed)(data, plans.batch_sizes.copy(), order, inverse)
+        segments = self._segments
+        data = take(self._rows(rows, "rows"), segments.pack)
+        order = place(segments.packed_sorted_indices.copy(), data)
+        inverse = place(segments.packed_unsorted_indices.copy(), data)
+        return (ops_of(data).packed_type or Packed)(data, segments.batch_sizes.copy(), order, inverse)
 
     def unpack(self, packed: Packed | ArrayLike) -> Array:
         """Undo `pack`.
@@ -210,17 +211,17 @@ class Sequences:
         Args:
             packed: A `PackedSequence`, a `Packed`, or only its data, `[total, ...]`.
         """
-        plans = self._plans
+        segments = self._segments
         if not hasattr(packed, "batch_sizes"):
-            return take(self._rows(packed, "packed"), plans.unpack)
+            return take(self._rows(packed, "packed"), segments.unpack)
         data = self._rows(packed.data, "packed.data")
-        if _differs(packed.batch_sizes, plans.batch_sizes):
+        if _differs(packed.batch_sizes, segments.batch_sizes):
             raise ValueError(
                 "packed.batch_sizes do not fit these lengths. Unpack with the Sequences that packed."
             )
-        if _differs(packed.sorted_indices, plans.packed_sorted_indices):
-            return take(data, self._unpack_plan(to_numpy(packed.sorted_indices)))
-        return take(data, plans.unpack)
+        if _differs(packed.sorted_indices, segments.packed_sorted_indices):
+            return take(data, self._unpack_index(to_numpy(packed.sorted_indices)))
+        return take(data, segments.unpack)
 
     def pad(self, rows: ArrayLike, value: Fill = 0, multiple: Integer = 1) -> Padded:
         """Lay the rows out as `[B, L, ...]`, with L the greatest length rounded up to `multiple`.
@@ -235,7 +236,7 @@ class Sequences:
         """
         rows = self._rows(rows, "rows", value)
         multiple = item_count(multiple, "multiple")
-        mask = padding_mask(self._plans.lengths, -(-self._plans.longest // multiple) * multiple)
+        mask = padding_mask(self._segments.lengths, -(-self._segments.longest // multiple) * multiple)
         return Padded(spread(rows, mask, value, "value"), place(mask, rows))
 
     def unpad(self, padded: Padded | ArrayLike) -> Array:
@@ -244,14 +245,14 @@ class Sequences:
         Args:
             padded: A `Padded`, or any `[B, L, ...]` array that is long enough and is padded on the right.
         """
-        plans = self._plans
+        segments = self._segments
         data = self._per_sequence(padded.data if isinstance(padded, Padded) else padded, "padded")
-        if len(data.shape) < 2 or data.shape[1] < plans.longest:
+        if len(data.shape) < 2 or data.shape[1] < segments.longest:
             raise ValueError(
-                f"padded has shape {tuple(data.shape)} but the longest sequence has {plans.longest} rows. "
+                f"padded has shape {tuple(data.shape)} but the longest sequence has {segments.longest} rows. "
                 "Pass an array of shape [sequences, length, ...]."
             )
-        mask = padding_mask(plans.lengths, data.shape[1])
+        mask = padding_mask(segments.lengths, data.shape[1])
         if isinstance(padded, Padded) and _differs(padded.mask, mask):
             raise ValueError("padded.mask does not fit these lengths. Unpad with the Sequences that padded.")
         return take(reshape(data, (mask.size, *data.shape[2:])), np.flatnonzero(mask))
@@ -262,7 +263,7 @@ class Sequences:
         Args:
             per_sequence: One entry for each sequence, `[B, ...]`.
         """
-        return take(self._per_sequence(per_sequence), self._plans.nonempty)
+        return take(self._per_sequence(per_sequence), self._segments.nonempty)
 
     def fill_empty(self, per_nonempty_sequence: ArrayLike, value: Fill = 0) -> Array:
         """Undo `drop_empty`, with `value` for the empty sequences, as for an RNN's final states.
@@ -274,12 +275,12 @@ class Sequences:
             per_nonempty_sequence: One entry for each sequence that has rows, along the first axis.
             value: What the empty sequences get, 0 by default. The entries' dtype must be able to hold it.
         """
-        count = len(self._plans.nonempty)
+        count = len(self._segments.nonempty)
         entries = counted(per_nonempty_sequence, "per_nonempty_sequence", count, "non-empty sequence", value)
-        return spread(entries, self._plans.lengths > 0, value, "value")
+        return spread(entries, self._segments.lengths > 0, value, "value")
 
     def bins(self, width: Integer, split: bool = False) -> Bins:
-        """Plan how to fit the sequences, each whole and in order, into rows of one width.
+        """Fit the sequences, each whole and in order, into bins of one width.
 
         >>> Sequences([2, 3, 1]).bins(4).pack([1, 2, 3, 4, 5, 6])
         array([[3, 4, 5, 6],
@@ -290,27 +291,27 @@ class Sequences:
             split: Cut a sequence that is longer than `width` into full pieces and a remainder. By default
                 such a sequence raises `ValueError`.
         """
-        return Bins(self._plans.lengths, width, split)
+        return Bins(self._segments.lengths, width, split)
 
     def _copy_of(self, name: str) -> np.ndarray:
-        # The plans must not be open to writes, and torch warns about read-only arrays.
-        return getattr(self._plans, name).copy()
+        # The segments must not be open to writes, and torch warns about read-only arrays.
+        return getattr(self._segments, name).copy()
 
     def _per_sequence(self, value: ArrayLike, name: str = "per_sequence") -> Array:
-        return counted(value, name, self._plans.count, "sequence")
+        return counted(value, name, self._segments.count, "sequence")
 
     def _rows(self, value: ArrayLike, name: str, fill: Fill = 0) -> Array:
-        return flat_rows(value, name, self._plans.total, fill)
+        return flat_rows(value, name, self._segments.total, fill)
 
-    def _unpack_plan(self, order: np.ndarray) -> np.ndarray:
-        """Return the plan for another order of equally long sequences, as torch's unstable sort gives."""
-        plans = self._plans
-        lengths = plans.lengths[plans.nonempty]
+    def _unpack_index(self, order: np.ndarray) -> np.ndarray:
+        """Return the index for another order of equally long sequences, as torch's unstable sort gives."""
+        segments = self._segments
+        lengths = segments.lengths[segments.nonempty]
         if _differs(np.sort(order), np.arange(len(lengths))) or (np.diff(lengths[order]) > 0).any():
             raise ValueError(
                 "packed.sorted_indices do not fit these lengths. Unpack with the Sequences that packed."
             )
-        return plans.unpack + np.repeat(np.argsort(order) - plans.packed_unsorted_indices, lengths)
+        return segments.unpack + np.repeat(np.argsort(order) - segments.packed_unsorted_indices, lengths)
 
 
 def attributes_but(obj: object, *names: str) -> dict[str, Any]:

@@ -11,11 +11,11 @@ import numpy as np
 
 from .._arrays.arrow import is_arrow, read, without_arrow
 from .._arrays.dtypes import is_numeric
-from .._arrays.frameworks import Array, ArrayLike, find_table, table_of
+from .._arrays.frameworks import Array, ArrayLike, find_ops, ops_of
 from .._arrays.host import PYTHON_NUMBERS, from_numbers, to_numpy
 from .._arrays.native import adopt, cast, promotion_dtype, reshape
+from .._arrays.ops import DLPACK, NUMPY, TORCH
 from .._arrays.shared_memory import host_result, write_through_file
-from .._arrays.tables import DLPACK, NUMPY, TORCH
 from .._checks.arguments import shown
 from .._checks.inputs import check_item_limit, check_rows
 from .._nesting.containers import check_depth, same_attributes
@@ -32,7 +32,7 @@ def types_of(values: Sequence[object]) -> set[type]:
 
 def is_leaf(value: object) -> bool:
     """Whether `value` is a number or an array."""
-    return isinstance(value, (int, float, complex, np.generic)) or find_table(value) is not None
+    return isinstance(value, (int, float, complex, np.generic)) or find_ops(value) is not None
 
 
 def shape_of(leaf: ArrayLike) -> tuple[int, ...]:
@@ -44,7 +44,7 @@ def rows_of(value: ArrayLike) -> Sequence[ArrayLike]:
     if isinstance(value, (list, tuple)):
         return value
     check_rows(value, "An array")
-    return table.rows(value) if (table := find_table(value)) else list(value)
+    return ops.rows(value) if (ops := find_ops(value)) else list(value)
 
 
 def chain(values: Iterable[Any]) -> list[Any]:
@@ -64,7 +64,7 @@ def as_array(value: ArrayLike, name: str) -> Array:
         if is_arrow(value):
             return read(value, name)
         raise TypeError(f"{name} is of type {type(value).__name__}. Pass an array or a list.")
-    return np.asarray(value) if table_of(value) is NUMPY else value
+    return np.asarray(value) if ops_of(value) is NUMPY else value
 
 
 def stack(values: Sequence[ArrayLike], origin: Origin) -> Array:
@@ -187,32 +187,32 @@ def _join(values: Sequence[ArrayLike], origin: Origin, axis: int | None, shared:
     if len(types := types_of(values)) > 1 or not is_leaf(values[0]):
         types = types_of(values := without_arrow(values, origin))
     like = _framework_example(values, origin)
-    table, arrays = table_of(like), values
-    if table.joins_on_host:
+    ops, arrays = ops_of(like), values
+    if ops.joins_on_host:
         if types != {np.ndarray} or not all(map(is_numeric, set(map(_dtype_of, values)))):
             arrays = [_on_host(values, index, origin) for index in range(len(values))]
-        return table.place(_join_on_host(arrays, origin, axis, shared and table is not DLPACK), like)
+        return ops.place(_join_on_host(arrays, origin, axis, shared and ops is not DLPACK), like)
     if len(types) > 1:
         arrays = [
-            value if table_of(value) is table else adopt(_on_host(values, index, origin), like)
+            value if ops_of(value) is ops else adopt(_on_host(values, index, origin), like)
             for index, value in enumerate(values)
         ]
     if len(set(map(_dtype_of, arrays))) > 1:
         dtype = np.result_type(*set(map(promotion_dtype, arrays)))
-        if dtype.kind in "iu" and table.narrows(dtype.name):  # The cast would wrap the values around.
+        if dtype.kind in "iu" and ops.narrows(dtype.name):  # The cast would wrap the values around.
             check_same([str(array.dtype) for array in arrays], "dtype", Origin(origin.name, "Enable x64."))
         arrays = [cast(array, dtype) for array in arrays]
-    if not table.compares_shapes or axis is None:
+    if not ops.compares_shapes or axis is None:
         _check_shapes(arrays, origin, axis)
     try:
-        joined = table.join(arrays, axis, shared)
+        joined = ops.join(arrays, axis, shared)
     except (IndexError, RuntimeError):
         _check_shapes(arrays, origin, axis)
         devices = [str(getattr(array, "device", None)) for array in arrays]
         check_same(devices, "device", Origin(origin.name, "Move them to one device."))
         raise
     # torch gives a subclass's result the attributes of the first input.
-    unlike = table is TORCH and TORCH.is_decorated(joined)
+    unlike = ops is TORCH and TORCH.is_decorated(joined)
     if unlike and not (len(types) == 1 and all(same_attributes(array, like) for array in arrays)):
         return joined.as_subclass(TORCH.module.Tensor)
     return joined
@@ -225,12 +225,12 @@ def _framework_example(values: Sequence[ArrayLike], origin: Origin) -> ArrayLike
         value = values[index]
         if not is_leaf(value) or isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{origin.name(index)} is of type {type(value).__name__}. {origin.type_remedy}")
-        table, other = table_of(value), table_of(values[chosen])
+        ops, other = ops_of(value), ops_of(values[chosen])
         if other is NUMPY:
             chosen = index
-        elif table is not NUMPY and table is not other:
+        elif ops is not NUMPY and ops is not other:
             raise TypeError(
-                f"{origin.name(index)} is a {table.name} array but {origin.name(chosen)} is a "
+                f"{origin.name(index)} is a {ops.name} array but {origin.name(chosen)} is a "
                 f"{other.name} array. Convert them to one framework."
             )
     return values[chosen]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.frameworks import Array, table_for
+from .._arrays.frameworks import Array, ops_for
 from .._arrays.host import ALIGNMENT
 from .._devices.backend import Backend, Raw
 from .._devices.fields import Field
@@ -58,7 +58,7 @@ class Gather:
         self._plan = backend.put(np.array(columns, np.int64).reshape(-1, 6))
 
     def _export_of(self, dtype: np.dtype) -> Any:
-        plain = dtype.char in table_for(self._backend.framework).plain_dtypes
+        plain = dtype.char in ops_for(self._backend.framework).plain_dtypes
         return self._backend.export if plain else self._backend.export_data
 
     def run(self, rows: Raw, slots: Raw, *others: Raw) -> Iterator[Array]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.dtypes import is_numeric
-from .._arrays.tables import JAX
+from .._arrays.ops import JAX
 from .._checks.callers import users_level
 from .._checks.inputs import check_numbers
 from .._devices.backend import Backend, Raw

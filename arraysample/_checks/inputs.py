@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arrays import arrow
 from .._arrays.dtypes import is_numeric
-from .._arrays.frameworks import ArrayLike, find_table
+from .._arrays.frameworks import ArrayLike, find_ops
 from .._arrays.host import PYTHON_NUMBERS, check_unmasked, from_numbers, to_numpy
 from .._arrays.native import without_small_floats
 from .._nesting.containers import check_depth, frame_columns, is_from, is_pandas, step
@@ -57,7 +57,7 @@ def host_array(value: ArrayLike, name: str, depth: int = 0) -> np.ndarray:
         check_item_limit(value, name)
     if isinstance(value, (list, tuple, range)):
         return _from_list(value, name, depth + 1)
-    if find_table(value):
+    if find_ops(value):
         check_unmasked(value, name)
         return to_numpy(value)
     if isinstance(value, Mapping):  # NumPy would read the keys of one that is no dict.
@@ -181,7 +181,7 @@ def _clean(array: np.ndarray, dtype: type) -> np.ndarray:
 def host_integers(value: ArrayLike, name: str) -> np.ndarray:
     array = host_array(value, name)
     check_item_limit(array, name)
-    if array.size == 0 and not find_table(value):  # An empty list has no dtype of its own.
+    if array.size == 0 and not find_ops(value):  # An empty list has no dtype of its own.
         return np.empty(array.shape, np.int64)
     if array.dtype == object and all(type(member) is int for member in array.flat):
         too_large = bool(array.size) and max(map(abs, array.flat)) >= 2**63

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.dtypes import DType
-from .._arrays.frameworks import Array, ArrayLike, Framework, table_for, table_of
+from .._arrays.frameworks import Array, ArrayLike, Framework, ops_for, ops_of
 from .._arrays.host import aligned_empty, to_numpy
 from .._arrays.interop import hand_over
 from .._checks.inputs import Bounds, host_array, host_floats, host_integers
@@ -28,8 +28,8 @@ _readers: dict[type, Callable[[Any], np.ndarray]] = dict.fromkeys(
 
 def _read_new(value: ArrayLike) -> ArrayLike:
     """Return a learning framework's array as NumPy, and anything else as it is."""
-    table = table_of(value)
-    return _readers.setdefault(type(value), table.to_numpy)(value) if table.on_any_device else value
+    ops = ops_of(value)
+    return _readers.setdefault(type(value), ops.to_numpy)(value) if ops.on_any_device else value
 
 
 class CpuBackend:
@@ -47,11 +47,11 @@ class CpuBackend:
         self.assign: Callable[..., Any] = np.copyto
         self.data: Callable[..., Any] = host_array
         self.stager: Callable[..., Any] = ColumnStager
-        table, general = table_for(framework), partial(hand_over, target=framework)
-        self.empty: Callable[..., Any] = aligned_empty if table.immutable else np.empty
+        ops, general = ops_for(framework), partial(hand_over, target=framework)
+        self.empty: Callable[..., Any] = aligned_empty if ops.immutable else np.empty
         self.export: Callable[..., Array]
         self.export_data: Callable[..., Array]
-        self.export, self.export_data = table.exporters() or (general, general)
+        self.export, self.export_data = ops.exporters() or (general, general)
 
     def indices(self, value: ArrayLike, name: str, limit: int, low: int = 0) -> np.ndarray:
         if type(value) is not _ndarray:

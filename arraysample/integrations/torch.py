@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._arrays.frameworks import ArrayLike
+from .._arrays.segments import longest_first
 from .._batching.lengths import checked_lengths
-from .._batching.plans import longest_first
 from .._checks.arguments import Integer, item_count, whole_number
 from .._samplers.alias import AliasSampler, weight_vector
 from .._samplers.trees import SumTree

@@ -18,7 +18,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from .._arrays.frameworks import ArrayLike
-from .._arrays.tables.torch import TORCH
+from .._arrays.ops.torch import TORCH
 from .._checks.arguments import Integer, item_count, one_of, real_number
 from .._checks.inputs import host_floats, host_integers
 from .._samplers import prioritized

@@ -141,7 +141,7 @@ def test_only_a_plan_with_every_bin_once_unpacks():
     bins, rows = Bins([2, 3, 1], 4), [1, 2, 3, 4, 5, 6]
     assert bins[[1, 0]].unpack(bins[[1, 0]].pack(rows)).tolist() == rows
     for part in (bins[0], bins[[0, 0]], bins[[0, 1, 1]], bins[:1][:]):
-        with pytest.raises(ValueError, match="Only a whole plan"):
+        with pytest.raises(ValueError, match="Only the whole"):
             part.unpack(part.pack(rows))
 
 

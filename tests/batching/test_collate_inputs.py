@@ -95,7 +95,7 @@ def test_pandas_is_refused_with_a_remedy(function):
     import pandas as pd
 
     frame = pd.DataFrame({0: [1, 2], 1: [3, 4]})
-    with pytest.raises(TypeError, match=r"DataFrame, a table of columns.*records"):
+    with pytest.raises(TypeError, match=r"DataFrame, a frame of columns.*records"):
         function(frame)
     for item in (frame, frame.iloc[0]):
         with pytest.raises((TypeError, ValueError), match=rf"\[0\].*{type(item).__name__}.*to_numpy"):

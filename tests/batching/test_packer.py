@@ -178,7 +178,7 @@ def test_torchs_default_device_does_not_leak_in():
         assert Packer(dialogs).flatten(dialogs, "word").tolist() == [1, 2, 3]
 
 
-def test_a_pickle_holds_the_lengths_and_no_plans():
+def test_a_pickle_holds_the_lengths_and_no_indices():
     packer = Packer.from_lengths([[2], [2000, 3]])
     packer.note, _ = "kept", packer.sequences("word", per="round").owners
     stored = pickle.dumps(packer)

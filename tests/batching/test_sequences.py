@@ -172,7 +172,7 @@ def test_gradients_flow_under_jax_jit():
 
 
 @pytest.mark.needs("torch")
-def test_plans_follow_a_tensor_to_its_device():
+def test_indices_follow_a_tensor_to_its_device():
     import torch
 
     s, rows = Sequences([2, 0, 3]), torch.empty(5, 2, device="meta")
@@ -281,7 +281,7 @@ def test_a_list_that_contains_itself_is_refused():
 
 
 @pytest.mark.needs("torch")
-def test_nothing_that_is_handed_in_or_out_can_change_the_plans():
+def test_nothing_that_is_handed_in_or_out_can_change_the_indices():
     import torch
 
     lengths = np.array([1, 2])
@@ -345,7 +345,7 @@ def test_torchs_default_device_does_not_leak_in():
     torch.testing.assert_close(results, expected)
 
 
-def test_a_pickle_holds_the_lengths_and_no_plans():
+def test_a_pickle_holds_the_lengths_and_no_indices():
     s = Sequences([2000, 0, 3])
     s.note, _ = "kept", (s.owners, s.pack(np.zeros(2003)))
     stored = pickle.dumps(s)

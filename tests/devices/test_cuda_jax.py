@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, convert
-from arraysample._arrays.tables import CUPY, jax_loans
+from arraysample._arrays.ops import CUPY, jax_loans
 from tests.support.cuda import on_gpu
 from tests.support.emulator import emulated_gpu
 

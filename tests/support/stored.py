@@ -34,7 +34,7 @@ def use_packer(packer):
 
 
 def used(obj, use):
-    """An object pickles the plans that it has built so far."""
+    """An object pickles the indices that it has built so far."""
     use(obj)
     return obj
 

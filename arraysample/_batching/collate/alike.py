@@ -28,28 +28,12 @@ def stack_alike(values: Sequence[Any]) -> Array | None:
         return None
     # torch checks types and shapes itself. It promotes as NumPy does, except that it fits integers into a
     # float type that is too narrow for them.
-    first, dtype = values[0], values[0].dtype
+    dtype = values[0].dtype
     safe = dtype is torch.float64 or not (dtype.is_floating_point or dtype.is_complex)
-    # For many small tensors it is quicker to look at their stack than at each one's dtype.
-    look = dtype is torch.float32 and len(values) >= 64 and 0 < first.numel() <= 256 and first.is_cpu
     try:
-        if not (safe or look or _have_one_dtype(values)):
+        if not safe and [tensor.dtype for tensor in values].count(dtype) != len(values):
             return None
         result = torch.stack(values)
-        if look and not (_start_with_fractions(result.numpy(force=True)) or _have_one_dtype(values)):
-            return None
     except (AttributeError, RuntimeError, TypeError):
         return None
     return result if result.dtype is dtype and type(result) is cls else None
-
-
-def _have_one_dtype(tensors: Sequence[Array]) -> bool:
-    return [tensor.dtype for tensor in tensors].count(tensors[0].dtype) == len(tensors)
-
-
-def _start_with_fractions(rows: np.ndarray) -> bool:
-    """Whether no row can have come from integers. Reading each dtype adds 45% to stacking small tensors."""
-    if rows.item(0).is_integer():
-        return False
-    firsts = rows.ravel()[:: rows.size // len(rows)]
-    return not np.count_nonzero(np.trunc(firsts) == firsts)

@@ -129,10 +129,10 @@ def collate_timesteps(
 
 def checked_items(items: Iterable[Any], name: str) -> Sequence[Any]:
     if not isinstance(items, (list, tuple)):
-        # Iterating over a table, of pandas, polars or Arrow, gives its labels or its columns.
+        # Iterating over a frame, of pandas, polars or Arrow, gives its labels or its columns.
         if hasattr(type(items), "columns") and hasattr(type(items), "shape"):
             raise TypeError(
-                f"{name} is a {type(items).__name__}, a table of columns. Pass a list of its rows, such as "
+                f"{name} is a {type(items).__name__}, a frame of columns. Pass a list of its rows, such as "
                 'frame.to_dict("records").'
             )
         if isinstance(items, (Mapping, str, bytes)) or not isinstance(items, Iterable):

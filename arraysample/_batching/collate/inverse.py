@@ -12,8 +12,8 @@ from ..._arrays.arrow import is_column, read
 from ..._arrays.frameworks import Array
 from ..._arrays.host import to_numpy
 from ..._arrays.native import reshape, take
+from ..._arrays.segments import offsets_of
 from ..._nesting.containers import check_depth, members, step
-from ..plans import offsets_of
 from ..sequences import Padded
 from ..stacking import is_leaf, rows_of, shape_of
 from .columns import PerItem, described, part_of, remedy_for

@@ -11,10 +11,10 @@ import numpy as np
 
 from ..._arrays.casts import changed
 from ..._arrays.dtypes import as_dtype, is_inexact, name_of
-from ..._arrays.frameworks import Array, ArrayLike, Framework, resolve_framework, table_for, table_of
+from ..._arrays.frameworks import Array, ArrayLike, Framework, ops_for, ops_of, resolve_framework
 from ..._arrays.interop import hand_over
 from ..._arrays.native import cast
-from ..._arrays.tables import NUMPY, TORCH, Table
+from ..._arrays.ops import NUMPY, TORCH, Ops
 from ..._devices.backend import Device, open_backend
 from ..._nesting.origins import Origin
 
@@ -22,7 +22,7 @@ from ..._nesting.origins import Origin
 class Output:
     def __init__(self, framework: Framework, device: Device) -> None:
         find = _target if framework is None or type(framework) is str else _target.__wrapped__
-        self._framework, self._table, self._export = find(framework)
+        self._framework, self._ops, self._export = find(framework)
         self._device = device
         self._torch_can_place = device is not None and _torch_can_place(device)
         if device is not None and not self._torch_can_place:
@@ -33,52 +33,52 @@ class Output:
 
     def shares(self, example: ArrayLike) -> bool:
         """Whether a field of values like `example` should be built in shared memory."""
-        return self.in_worker and (self._table or table_of(example)) is TORCH
+        return self.in_worker and (self._ops or ops_of(example)) is TORCH
 
     def deliver(self, array: Array) -> Array:
         """Hand over a fresh array, which is contiguous and in native byte order."""
-        source = table_of(array)
-        table = self._table or source
-        if self._device is not None and not (table is TORCH and self._torch_can_place):
+        source = ops_of(array)
+        ops = self._ops or source
+        if self._device is not None and not (ops is TORCH and self._torch_can_place):
             # A framework that cannot be on every device gives way to the device's own.
             own = source.name if source.on_any_device else None
             backend = open_backend(self._device, self._framework or own)
             with backend.lock:
                 return backend.export_data(backend.put(array))
         # Exporting takes microseconds less than `hand_over`, and does not commit a JAX array to the CPU.
-        if table is source:
+        if ops is source:
             pass
         elif self._export and source is NUMPY and array.dtype.char not in "gG":
             array = self._export(array)
-        elif self._export and NUMPY not in (source, table) and source.is_on_host(array):
+        elif self._export and NUMPY not in (source, ops) and source.is_on_host(array):
             array = self._export(np.require(source.to_numpy(array), requirements="W"))
         else:
             array = hand_over(array, self._framework)
         if self._device is not None:
             array = array.to(self._device)  # Unlike DLPack this keeps gradients, and it needs no CuPy.
-        if self.in_worker and table is TORCH and array.is_cpu and not array.requires_grad:
+        if self.in_worker and ops is TORCH and array.is_cpu and not array.requires_grad:
             return array if array.is_sparse else array.share_memory_()
         return array
 
 
 @functools.lru_cache(maxsize=16)
-def _target(framework: Framework) -> tuple[Framework, Table | None, Callable[[np.ndarray], Array] | None]:
-    """Return the framework resolved, its table, and its short way to take a host array."""
+def _target(framework: Framework) -> tuple[Framework, Ops | None, Callable[[np.ndarray], Array] | None]:
+    """Return the framework resolved, its operations, and its short way to take a host array."""
     if (resolved := resolve_framework(framework)) is None:
         return None, None, None
-    table = table_for(resolved)
-    exporters = table.exporters()
-    return resolved, table, exporters[1] if exporters else None
+    ops = ops_for(resolved)
+    exporters = ops.exporters()
+    return resolved, ops, exporters[1] if exporters else None
 
 
 def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:
     """Cast in the array's own framework, so that gradients flow. `origin` names its rows."""
-    table = table_of(array)
-    if table.is_traced(array):
+    ops = ops_of(array)
+    if ops.is_traced(array):
         raise TypeError(f"{origin.name(0)} is traced, so dtypes= cannot check its values. Cast it yourself.")
-    values, dtype = table.to_numpy(array), as_dtype(table.narrows(name_of(dtype)) or dtype)
+    values, dtype = ops.to_numpy(array), as_dtype(ops.narrows(name_of(dtype)) or dtype)
     wrong = changed(values, dtype)
-    if values.dtype == (table.narrows("float64") or "float64") and not is_inexact(dtype):
+    if values.dtype == (ops.narrows("float64") or "float64") and not is_inexact(dtype):
         # Stacking so large an integer beside a float may have rounded it already.
         wrong |= abs(values) >= 2 / np.finfo(values.dtype).eps
     if wrong.any():
@@ -87,7 +87,7 @@ def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:
             f"{origin.name(first[0])} holds {values[first]}, which would not survive in {dtype}. "
             "Choose another dtype in dtypes=."
         )
-    return table.place(values.astype(dtype, copy=False), array) if table.joins_on_host else cast(array, dtype)
+    return ops.place(values.astype(dtype, copy=False), array) if ops.joins_on_host else cast(array, dtype)
 
 
 def _torch_can_place(device: Device) -> bool:

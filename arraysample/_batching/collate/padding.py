@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._checks.arguments import Integer, item_count, one_of
 from ..._nesting.origins import Origin
-from ..plans import padding_mask
+from ..lengths import padding_mask
 
 
 class Padding(NamedTuple):

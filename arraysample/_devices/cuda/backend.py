@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from ..._arrays.dtypes import DType, name_of
-from ..._arrays.frameworks import Array, ArrayLike, Framework, table_for, table_of
+from ..._arrays.frameworks import Array, ArrayLike, Framework, ops_for, ops_of
 from ..._arrays.interop import hand_over, share_gpu_memory
 from ..._arrays.native import without_small_floats
-from ..._arrays.tables import CUPY
+from ..._arrays.ops import CUPY
 from ..._checks.inputs import (
     Bounds,
     check_indices,
@@ -124,7 +124,7 @@ def _wait_if_from_host(
     launcher: Launcher, uploads: Mapping[int, Raw], function: Callable[..., int], *arguments: Any
 ) -> int:
     fault = function(launcher, *arguments)
-    from_host = any(table_of(array) is CUPY and array.data.ptr in uploads for array in arguments)
+    from_host = any(ops_of(array) is CUPY and array.data.ptr in uploads for array in arguments)
     return launcher.outcome() if from_host else fault
 
 
@@ -133,9 +133,9 @@ class CudaBackend:
 
     def __init__(self, ordinal: int | None, framework: Framework) -> None:
         self.framework, self.owner = framework, PID[0]
-        self._table = table = table_for(framework, CUPY)
-        self._shares = table.holds_gpu_memory()
-        self._driver = Driver(ordinal, table if self._shares and table.shows_stream else CUPY)
+        self._ops = ops = ops_for(framework, CUPY)
+        self._shares = ops.holds_gpu_memory()
+        self._driver = Driver(ordinal, ops if self._shares and ops.shows_stream else CUPY)
         # By address, the indices and values from the host that are still in use. A view keeps one alive.
         self._uploads: weakref.WeakValueDictionary[int, Raw] = weakref.WeakValueDictionary()
         self.device = f"cuda:{self._driver.ordinal}"
@@ -153,7 +153,7 @@ class CudaBackend:
 
     def _borrow(self, value: Any) -> Raw | None:
         """Return `value` without a copy if it is on this GPU. Anything else comes through the host."""
-        source = table_of(value)
+        source = ops_of(value)
         here = source.orders_streams and source.gpu_of(value) == self._driver.ordinal
         return self._driver.borrow(value, source) if here else None
 
@@ -245,17 +245,17 @@ class CudaBackend:
             self._driver.copy(target, self._upload(source) if isinstance(source, np.ndarray) else source)
 
     def export(self, array: Raw) -> Array:
-        table = self._table
-        if table is self._driver.owner:
-            return array if table is CUPY else self._driver.to_owner(array)
+        ops = self._ops
+        if ops is self._driver.owner:
+            return array if ops is CUPY else self._driver.to_owner(array)
         with self._selected():
-            if narrow := table.narrows(name_of(array.dtype)):  # JAX would narrow it too, but more slowly.
+            if narrow := ops.narrows(name_of(array.dtype)):  # JAX would narrow it too, but more slowly.
                 array = array.astype(narrow)
-            return share_gpu_memory(array, table) if self._shares else hand_over(array, self.framework)
+            return share_gpu_memory(array, ops) if self._shares else hand_over(array, self.framework)
 
     def export_data(self, array: Raw) -> Array:
-        if self._table is self._driver.owner:
-            return share_gpu_memory(array, self._table, self.export)
+        if self._ops is self._driver.owner:
+            return share_gpu_memory(array, self._ops, self.export)
         with self._selected():
             return hand_over(array, self.framework)
 

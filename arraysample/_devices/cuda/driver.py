@@ -14,7 +14,7 @@ import numpy as np
 
 from ..._arrays.frameworks import ArrayLike
 from ..._arrays.interop import share_gpu_memory
-from ..._arrays.tables import CUPY, TABLES, Table
+from ..._arrays.ops import CUPY, OPS, Ops
 from ..._process import PID
 from ...kernels import cuda as kernels
 
@@ -25,7 +25,7 @@ _PTX = Path(kernels.__file__).parent / "ptx"
 _PER_THREAD_STREAM = 2  # One handle for a different stream in each thread.
 _MOST_STAGED = 2**26  # Bytes. CuPy never gives back the pinned memory that stages an upload.
 _SELECTED = contextlib.nullcontext()
-_WITH_STREAMS = [table for table in TABLES.values() if table.shows_stream]
+_WITH_STREAMS = [ops for ops in OPS.values() if ops.shows_stream]
 
 _functions: dict[tuple[int, str], Any] = {}  # By device and kernel name.
 # Events, each with objects whose memory a kernel may use until it is done.
@@ -91,7 +91,7 @@ class Driver:
     whatever the streams. Work on a call's own inputs needs only `select`.
     """
 
-    def __init__(self, ordinal: int | None, owner: Table = CUPY) -> None:
+    def __init__(self, ordinal: int | None, owner: Ops = CUPY) -> None:
         self._pinned: list[Any] = []
         self.cupy, count = _start()
         self._cuda = self.cupy.cuda
@@ -121,7 +121,7 @@ class Driver:
             raise _fork_error()
         stream = self._cuda.get_current_stream(self.ordinal)
         # A capture on another framework's stream would leave our work out of the graph.
-        if any(table.is_capturing() for table in _WITH_STREAMS):
+        if any(ops.is_capturing() for ops in _WITH_STREAMS):
             raise _capture_error()
         handle = self.owner.stream(self.ordinal)
         if handle != stream.ptr or self._cuda.runtime.getDevice() != self.ordinal:
@@ -241,7 +241,7 @@ class Driver:
         memory = self._cuda.UnownedMemory(pinned.ptr, 8 * count, pinned, self.ordinal)
         return words, self.cupy.ndarray((count,), np.int64, self._cuda.MemoryPointer(memory, 0))
 
-    def borrow(self, value: ArrayLike, source: Table) -> Raw:
+    def borrow(self, value: ArrayLike, source: Ops) -> Raw:
         """Return an array of framework `source`, on this GPU, as CuPy's, ordered after what made it."""
         if source is self.owner:
             # We run on its own stream, so the array is as safe as with any of its own operations.

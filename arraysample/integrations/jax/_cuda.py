@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..._arrays.tables import Table
+from ..._arrays.ops import Ops
 from ..._devices.cuda.driver import Driver, Raw
 from ..._devices.cuda.faults import late_error
 from ..._devices.cuda.rows import RowStager
@@ -32,7 +32,7 @@ class Buffer(Protocol):
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 
-class _Xla(Table):
+class _Xla(Ops):
     """XLA as the owner of a driver's stream, which it names anew in each callback."""
 
     handle = 0

@@ -1,18 +1,10 @@
-"""Index plans that move the rows of ragged sequences between their layouts, each built in linear time."""
+"""The indices that move the rows of ragged sequences between their layouts, each built in linear time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import numpy as np
-
-from .._checks.arguments import MAX_ITEMS
-
-
-def padding_mask(lengths: np.ndarray, width: int) -> np.ndarray:
-    if len(lengths) * width > MAX_ITEMS:
-        raise ValueError(f"Padding to [{len(lengths)}, {width}] takes over {MAX_ITEMS} places. Pad less.")
-    return np.arange(width) < lengths[:, None]
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -49,15 +41,15 @@ def _inverse(permutation: np.ndarray) -> np.ndarray:
 class _lazy:
     """`functools.cached_property` without the lock, which before Python 3.12 a fork could inherit held."""
 
-    def __init__(self, build: Callable[[Plans], np.ndarray]) -> None:
+    def __init__(self, build: Callable[[Segments], np.ndarray]) -> None:
         self._build = build
 
-    def __get__(self, plans: Plans, owner: type | None = None) -> np.ndarray:
-        return plans.__dict__.setdefault(self._build.__name__, self._build(plans))
+    def __get__(self, segments: Segments, owner: type | None = None) -> np.ndarray:
+        return segments.__dict__.setdefault(self._build.__name__, self._build(segments))
 
 
-class Plans:
-    """The plans for one list of lengths. Each is built on first use and never leaves the package."""
+class Segments:
+    """Sequences whose rows lie end to end. Each index is built on first use, and never leaves the package."""
 
     def __init__(self, lengths: np.ndarray) -> None:
         self.lengths = lengths

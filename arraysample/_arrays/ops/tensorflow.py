@@ -1,4 +1,4 @@
-"""TensorFlow's table."""
+"""TensorFlow's operations."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..dtypes import is_extension, same_size_integer
-from .base import Native, Segments, Table, per_sequence
+from ..segments import Segments
+from .base import Native, Ops, per_sequence
 
 
-class TensorflowTable(Table):
+class TensorflowOps(Ops):
     name, array_types = "tensorflow", ("Tensor", "Variable")
     immutable = on_any_device = True
     orders_streams = False
@@ -32,7 +33,7 @@ class TensorflowTable(Table):
     def to_numpy(self, array: Native) -> np.ndarray:
         return super().to_numpy(array if array.shape.rank else array.numpy())
 
-    def own_obstacle(self, array: Native, target: Table) -> str | None:
+    def own_obstacle(self, array: Native, target: Ops) -> str | None:
         moves = isinstance(array, self.module.Variable)
         return "a Variable's memory moves when it is assigned to" if moves else None
 
@@ -50,7 +51,7 @@ class TensorflowTable(Table):
         # TensorFlow refuses a consumer's stream. It finishes its work before it gives out a capsule.
         return self.module.experimental.dlpack.to_dlpack(array)
 
-    def share_gpu(self, array: Native, source: Table) -> Native:
+    def share_gpu(self, array: Native, source: Ops) -> Native:
         # TensorFlow takes only a bare capsule, which orders nothing: the work has to be finished.
         array = importlib.import_module("cupy").from_dlpack(source.lend(array))
         array.device.synchronize()
@@ -88,4 +89,4 @@ class TensorflowTable(Table):
         return result + self.reduce(nans, segments, "sum")
 
 
-TENSORFLOW = TensorflowTable()
+TENSORFLOW = TensorflowOps()

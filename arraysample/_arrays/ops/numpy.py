@@ -1,4 +1,4 @@
-"""NumPy's table, which also serves Python's numbers and lists."""
+"""NumPy's operations, which also serve Python's numbers and lists."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .base import Segments, Table
+from ..segments import Segments
+from .base import Ops
 
 
-class NumpyTable(Table):
+class NumpyOps(Ops):
     name, array_types = "numpy", ("ndarray",)
     joins_on_host = True
     to_numpy = share = staticmethod(np.asarray)  # type: ignore[assignment]
@@ -38,4 +39,4 @@ class NumpyTable(Table):
         return result
 
 
-NUMPY = NumpyTable()
+NUMPY = NumpyOps()

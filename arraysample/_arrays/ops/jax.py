@@ -1,4 +1,4 @@
-"""JAX's table."""
+"""JAX's operations."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ import numpy as np
 
 from ..casts import check_narrowing, overflow_refused
 from ..dtypes import is_extension, name_of
-from .base import Native, Segments, Table, per_sequence
+from ..segments import Segments
+from .base import Native, Ops, per_sequence
 from .jax_loans import lend_to_jax
 
 _WITHOUT_X64 = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 
-class JaxTable(Table):
+class JaxOps(Ops):
     name, array_types = "jax", ("Array",)
     immutable = on_any_device = True
 
@@ -60,7 +61,7 @@ class JaxTable(Table):
     def holds_gpu_memory(self) -> bool:
         return self.module.default_backend() == "gpu"
 
-    def share_gpu(self, array: Native, source: Table) -> Native:
+    def share_gpu(self, array: Native, source: Ops) -> Native:
         return lend_to_jax(array)
 
     def place(self, host: np.ndarray, like: Native) -> Native:
@@ -85,4 +86,4 @@ class JaxTable(Table):
         return self.module.numpy.where(per_sequence(segments.lengths > 0, rows), result, 0)
 
 
-JAX = JaxTable()
+JAX = JaxOps()

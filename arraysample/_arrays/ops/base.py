@@ -1,35 +1,25 @@
-"""The operations that every framework's table has, with defaults that suit an array like NumPy's."""
+"""The operations that we need of every framework, with defaults that suit an array like NumPy's."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..dtypes import name_of
+from ..segments import Segments
 
-Native = Any  # An array of the table's own framework.
+Native = Any  # An array of the framework that the operations are for.
 
 ALIGNMENT = 64  # A cache line, and what JAX and TensorFlow need to share memory.
 _DLPACK_GPU = (2, 13)  # CUDA memory, and managed memory.
 
 
-class Segments(Protocol):
-    """Sequences of rows that lie one after another, as int64 on the host."""
-
-    @property
-    def lengths(self) -> np.ndarray: ...
-    @property
-    def offsets(self) -> np.ndarray: ...
-    @property
-    def owners(self) -> np.ndarray: ...
-
-
-class Table:
-    """A table never imports its framework: an array of it, or `resolve_framework`, has done that."""
+class Ops:
+    """These never import their framework: an array of it, or `resolve_framework`, has done that."""
 
     name: str
     array_types: tuple[str, ...] = ()  # Their names in the framework's module.
@@ -80,7 +70,7 @@ class Table:
         values.flags.writeable = False
         return values
 
-    def own_obstacle(self, array: Native, target: Table) -> str | None:
+    def own_obstacle(self, array: Native, target: Ops) -> str | None:
         """Say why the array's memory does not hold its values for `target` to share, if it does not."""
         return None
 
@@ -126,7 +116,7 @@ class Table:
         """Whether the framework is capturing a CUDA graph. Of all of them, only CuPy is sure to be loaded."""
         return False
 
-    def gpu_obstacle(self, array: Native, target: Table) -> str | None:
+    def gpu_obstacle(self, array: Native, target: Ops) -> str | None:
         """Say why `target` cannot safely share this array, which is on a GPU, or return None if it can."""
         return None if target.immutable else "it is read-only"
 
@@ -134,7 +124,7 @@ class Table:
         """Return what CuPy's or torch's `from_dlpack` takes for a GPU array."""
         return array
 
-    def share_gpu(self, array: Native, source: Table) -> Native:
+    def share_gpu(self, array: Native, source: Ops) -> Native:
         """Wrap a GPU array that has no `gpu_obstacle`. With `wait_for` it follows the work that makes it."""
         return self.module.from_dlpack(source.lend(array))
 

@@ -1,4 +1,4 @@
-"""CuPy's table."""
+"""CuPy's operations."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import as_dtype, is_extension, same_size_integer
-from .base import Native, Segments, Table
+from ..segments import Segments
+from .base import Native, Ops
 
 
-class CupyTable(Table):
+class CupyOps(Ops):
     name, array_types = "cupy", ("ndarray",)
     shows_stream = True
 
@@ -52,10 +53,10 @@ class CupyTable(Table):
     def wrap_stream(self, handle: int) -> Any:
         return self.module.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
 
-    def gpu_obstacle(self, array: Native, target: Table) -> str | None:
+    def gpu_obstacle(self, array: Native, target: Ops) -> str | None:
         return target.layout_obstacle(array.data.ptr, array)
 
-    def share_gpu(self, array: Native, source: Table) -> Native:
+    def share_gpu(self, array: Native, source: Ops) -> Native:
         return array if source is self else super().share_gpu(array, source)
 
     def wait_for(self, stream: int | None) -> None:
@@ -90,4 +91,4 @@ class CupyTable(Table):
             return result
 
 
-CUPY = CupyTable()
+CUPY = CupyOps()

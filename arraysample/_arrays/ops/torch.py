@@ -1,4 +1,4 @@
-"""torch's table. Nothing here calls a constructor that `torch.set_default_device` redirects."""
+"""torch's operations. Nothing here calls a constructor that `torch.set_default_device` redirects."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..dtypes import as_dtype, is_extension, is_small_float, name_of, same_size_integer
+from ..segments import Segments
 from ..shared_memory import tensor_result
-from .base import ALIGNMENT, Native, Segments, Table, per_sequence
+from .base import ALIGNMENT, Native, Ops, per_sequence
 
 _FEW_OPERATIONS = ("uint16", "uint32", "uint64")  # torch can hold these dtypes, but not index or reduce them.
 
@@ -20,7 +21,7 @@ def _packed_sequence(data: Native, batch_sizes: np.ndarray, *orders: Native) -> 
     return TORCH.module.nn.utils.rnn.PackedSequence(data, TORCH.share(batch_sizes), *orders)
 
 
-class TorchTable(Table):
+class TorchOps(Ops):
     name, array_types = "torch", ("Tensor",)
     on_any_device = shows_stream = compares_shapes = True
     plain_dtypes = "?bBhilqefd"
@@ -61,7 +62,7 @@ class TorchTable(Table):
         bits = self.view(array.detach().resolve_neg(), same_size_integer(array.dtype))
         return bits.numpy(force=True).view(as_dtype(array.dtype))
 
-    def own_obstacle(self, array: Native, target: Table) -> str | None:
+    def own_obstacle(self, array: Native, target: Ops) -> str | None:
         lazy = target is not self and (array.is_conj() or array.is_neg())
         return "torch has yet to negate or conjugate it" if lazy else None
 
@@ -96,7 +97,7 @@ class TorchTable(Table):
         cuda = getattr(sys.modules.get(self.name), "cuda", None)
         return cuda is not None and cuda.is_initialized() and cuda.is_current_stream_capturing()
 
-    def gpu_obstacle(self, array: Native, target: Table) -> str | None:
+    def gpu_obstacle(self, array: Native, target: Ops) -> str | None:
         fits = not target.immutable or (array.is_contiguous() and array.data_ptr() % ALIGNMENT == 0)
         return None if fits else f"it is not contiguous and {ALIGNMENT}-byte aligned"
 
@@ -148,4 +149,4 @@ class TorchTable(Table):
         return result.scatter_reduce(0, owners, rows, f"a{how}", include_self=False)
 
 
-TORCH = TorchTable()
+TORCH = TorchOps()

@@ -1,4 +1,4 @@
-"""The tables of all other libraries, which are known only through DLPack. NumPy does their work."""
+"""The operations of all other libraries, which are known only through DLPack. NumPy does their work."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from types import ModuleType
 
 import numpy as np
 
-from .base import Native, Table
+from .base import Native, Ops
 
 
-class DlpackTable(Table):
+class DlpackOps(Ops):
     """For any other array that comes in."""
 
     name = "dlpack"
@@ -28,7 +28,7 @@ class DlpackTable(Table):
             return np.from_dlpack(array)
         return importlib.import_module("cupy").from_dlpack(array).get()
 
-    def gpu_obstacle(self, array: Native, target: Table) -> str | None:
+    def gpu_obstacle(self, array: Native, target: Ops) -> str | None:
         return "its layout is unknown" if target.on_any_device else None  # CuPy takes any layout.
 
     def place(self, host: np.ndarray, like: Native) -> Native:
@@ -47,7 +47,7 @@ class DlpackTable(Table):
         return self.place(self.to_numpy(array).take(index, axis=0), array)
 
 
-class ModuleTable(Table):
+class ModuleOps(Ops):
     """For any other module that results go to."""
 
     def __init__(self, module: ModuleType) -> None:
@@ -55,4 +55,4 @@ class ModuleTable(Table):
         self.share = module.from_dlpack  # type: ignore[method-assign]
 
 
-DLPACK = DlpackTable()
+DLPACK = DlpackOps()
