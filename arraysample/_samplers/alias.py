@@ -189,3 +189,11 @@ class AliasSampler(Seeded, InNumba):
         empty = np.asarray(np.apply_along_axis(lambda row: np.isin(drawable, row).all(), -1, exclude))
         label, _ = first_of(empty, empty, "exclude")
         return ValueError(f"{label} lists every item of weight above 0, which leaves nothing to draw.")
+
+
+def draws_at(sampler: AliasSampler, seed: Seed, start: int, count: int) -> np.ndarray:
+    """Return what a sampler on the CPU would draw with this seed, from its draw number `start` on."""
+    stream, out = Stream.from_seed(seed), np.empty(count, np.int64)
+    stream.advance(start)
+    sampler._backend.kernels.sample_alias(sampler._state.table, stream.words, out)
+    return out

@@ -1,77 +1,143 @@
-"""What the samplers for torch's DataLoader share: ranks, epochs, and a state that resumes inside an epoch."""
+"""What the samplers for torch's DataLoader share: ranks, epochs, and a state that resumes inside an epoch.
+
+An epoch is one sequence of entries for all ranks, and a position counts along it. Each step takes a group of
+entries, one for each rank. A host that divides the sampler itself is given the whole sequence.
+"""
 
 from __future__ import annotations
 
+import enum
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
+from torch import distributed
 
 from .._checks.arguments import Integer, whole_number
-from .._state.stream import Seed, seed_sequence
+from .._process import loader_worker
+from .._state.stream import Seed, Stream
+from ._hosts import Host
 
 Entry = TypeVar("Entry")  # What an epoch is made of: an index, or a batch of them.
 
+_FORMAT = 2
 
-@dataclass(slots=True)
-class _Progress:
+
+class Default(enum.Enum):
+    """The seed that is torch's in a single process, and 0 among several."""
+
+    SEED = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<torch's>"
+
+
+class _Share(NamedTuple):
+    rank: int
+    step: int  # Among how many ranks this sampler divides an epoch.
+    parts: int  # Among how many it is divided in the end, by this sampler or by its host.
+
+
+@dataclass
+class Progress:
     """How far one iteration is. Each step changes one field, so that an interrupt cannot tear it."""
 
-    seed: int
-    epoch: int
-    yielded: int = 0
+    key: int | None  # From the seed. None until torch's seed has been read.
+    epoch: int = 0
+    position: int = 0
+    parts: int = 0  # As in `_Share`, and 0 until the epoch has begun.
+    loaded: bool = False  # Whether the key is a state's, whatever the sampler's seed was.
+    chosen_by: str = ""  # "set_epoch" or "state", unless this is merely the epoch after the last.
+    early: bool = False  # Whether it began before its `set_epoch`, so that the host may begin it again.
     begun: bool = False
     ended: bool = False
+    reached: Callable[[], int | None] | None = None  # The loop's position, while a loader has read ahead.
 
-    def upcoming(self) -> _Progress:
+    def start_of(self, epoch: int) -> Progress:
+        return Progress(self.key, epoch, loaded=self.loaded)
+
+    def upcoming(self) -> Progress:
         """Return where a new iteration would start."""
-        return _Progress(self.seed, self.epoch + 1) if self.begun else self
+        return self.start_of(self.epoch + (not self.early)) if self.begun else self
 
-    def to_resume(self) -> _Progress:
+    def choosing(self, epoch: int) -> Progress:
+        """Return where one would start after `set_epoch`."""
+        upcoming = self.upcoming()
+        return replace(upcoming if epoch == upcoming.epoch else self.start_of(epoch), chosen_by="set_epoch")
+
+    def to_resume(self) -> Progress:
         """Return where a run that is saved now goes on."""
-        return self.upcoming() if self.ended else self
+        if self.reached and (reached := self.reached()) is not None:
+            return replace(self, position=min(reached, self.position), ended=False, reached=None)
+        return self.start_of(self.epoch + 1) if self.ended else replace(self, reached=None)
+
+    def rewound(self) -> Progress:
+        """Return the start of this epoch, for a host that skips what is done."""
+        # A state that is between epochs may have been taken while the loader still held the last batches.
+        if self.chosen_by != "set_epoch" and not self.position:
+            raise RuntimeError(
+                "The loader resumes by skipping batches, but does not know of which epoch. Call set_epoch "
+                "with the epoch to resume, after any load_state_dict."
+            )
+        return replace(self, position=0)
+
+
+def _key_of(seed: Seed) -> int:
+    return int(Stream.from_seed(seed).words[0])
+
+
+def _process_ranks() -> tuple[int, int] | None:
+    running = distributed.is_available() and distributed.is_initialized()
+    return (distributed.get_rank(), distributed.get_world_size()) if running else None
 
 
 class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
     """A sampler whose every epoch is a function of the seed and the epoch's number."""
 
-    _FORMAT: ClassVar[int]
+    _BATCHES: ClassVar[bool] = False  # Whether an entry is a batch.
+    _follows_group = False  # Whether the ranks were left to their defaults, and so may yet change.
+    _seeding = "given"  # Or "torch", or "fresh".
 
-    def __init__(self, seed: Seed, rank: Integer | None, world_size: Integer | None) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if world_size is None:
-            world_size = torch.distributed.get_world_size() if distributed else 1
-        self._world_size = whole_number(world_size, "world_size", 1)
-        if rank is None and not distributed and self._world_size > 1:
+    def __init__(self, seed: Seed | Default, rank: Integer | None, world_size: Integer | None) -> None:
+        group = _process_ranks()
+        own, size = group or (0, 1)
+        self._world_size = whole_number(size if world_size is None else world_size, "world_size", 1)
+        if rank is None and not group and self._world_size > 1:
             raise ValueError(
                 f"world_size is {world_size} but torch.distributed is not initialised. Pass rank=."
             )
-        if rank is None:
-            rank = torch.distributed.get_rank() if distributed else 0
-        self._rank = whole_number(rank, "rank", most=self._world_size - 1)
-        if seed is None and self._world_size > 1:
-            raise ValueError(
-                "seed is None, so the ranks would split different draws. Pass them the same seed."
-            )
-        self._progress = _Progress(int(seed_sequence(seed).generate_state(1, np.uint64).view(np.int64)[0]), 0)
+        self._rank = whole_number(own if rank is None else rank, "rank", most=self._world_size - 1)
+        self._follows_group = rank is None and world_size is None
+        self._seeding = "torch" if seed is Default.SEED else "fresh" if seed is None else "given"
+        self._progress = Progress(None if seed is Default.SEED else _key_of(seed))
+        if seed is None:
+            self._key(self._progress, Host())
+
+    def _count(self, parts: int) -> int:
+        """Return the number of entries, over all ranks, in an epoch that is divided into so many parts."""
+        raise NotImplementedError
+
+    def _entries(self, start: Progress, groups: range, rank: int) -> Iterator[Entry]:
+        """Return a rank's entry from each group of an epoch. `groups` has the first position of each."""
+        raise NotImplementedError
+
+    def _settings(self, parts: int) -> dict[str, int]:
+        """Return what must be the same for an epoch to resume part way."""
+        raise NotImplementedError
 
     def __len__(self) -> int:
-        """Return the number of entries that this rank yields in an epoch."""
-        raise NotImplementedError
-
-    def _entries(self, seed: np.random.SeedSequence, skipped: int) -> Iterator[Entry]:
-        """Return this rank's entries of the epoch that has this seed, without the first `skipped`."""
-        raise NotImplementedError
-
-    def _sizes(self) -> dict[str, int]:
-        """Return what must be the same, besides the number of ranks, for an epoch to resume part way."""
-        raise NotImplementedError
+        share = self._share(Host())
+        return self._count(share.parts) // share.step
 
     def __iter__(self) -> Iterator[Entry]:
         return _Iteration(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lightning and Ray Train divide every sampler but a `DistributedSampler`. Be one when dividing."""
+        return torch.utils.data.DistributedSampler if self._ranks(Host())[1] > 1 else type(self)
 
     def set_epoch(self, epoch: Integer) -> None:
         """Choose the epoch that the next iteration runs.
@@ -79,11 +145,17 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
         Args:
             epoch: Its number, from 0. If a loaded state is part way through that epoch, it resumes there.
         """
-        epoch, upcoming = whole_number(epoch, "epoch"), self._progress.upcoming()
-        self._progress = upcoming if epoch == upcoming.epoch else _Progress(upcoming.seed, epoch)
+        epoch, progress, host = whole_number(epoch, "epoch"), self._progress, Host()
+        if host.counts_from_zero():
+            if epoch and not progress.begun and not progress.chosen_by:
+                progress = progress.choosing(epoch)
+            self._progress = progress.upcoming().rewound() if host.restores_without_sampler() else progress
+            host.discard_early_iterator()
+        elif not (progress.early and epoch == progress.epoch):
+            self._progress = progress.choosing(epoch)
 
     def state_dict(self) -> dict[str, int]:
-        """Return the seed, the epoch and how many of its entries were yielded, prefetched ones included."""
+        """Return the seed, the epoch and the place in it. What a DataLoader has prefetched comes again."""
         return self._state_of(self._progress.to_resume())
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -91,64 +163,132 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
 
         Args:
             state: What `state_dict` returned, on any rank. If it is part way through an epoch, its sampler
-                must have had the same sizes and the same number of ranks.
+                must have had the same arguments, but for the seed. Only batches by length also need the same
+                number of ranks.
 
         Raises:
-            ValueError: The state is of another class, or cannot be resumed with these sizes.
+            ValueError: The state is of another class, or cannot be resumed with these arguments.
         """
-        if set(state) != set(self.state_dict()) or state["format"] != self._FORMAT:
+        parts = self._share(Host()).parts
+        settings, full = self._settings(parts), dict(state)
+        if state.get("format") == 1:
+            full = {**settings, "offset": 0, **state, "format": _FORMAT}
+        keys = {"format", "seed", "epoch", "yielded", "offset", "world_size", *settings}
+        if set(full) != keys or full["format"] != _FORMAT:
             raise ValueError(
-                f"This is not a {type(self).__name__}'s state of format {self._FORMAT}: its keys are "
+                f"This is not a {type(self).__name__}'s state of format 1 to {_FORMAT}: its keys are "
                 f"{list(state)}."
             )
-        for name, own in {**self._sizes(), "world_size": self._world_size}.items():
-            if state["yielded"] and state[name] != own:
-                raise ValueError(
-                    f"The state is part way through an epoch with {name}={state[name]}, not {own}. Use "
-                    "set_epoch to begin an epoch instead."
-                )
-        self._progress = _Progress(
-            whole_number(state["seed"], "seed", -(2**63)),
-            whole_number(state["epoch"], "epoch"),
-            whole_number(state["yielded"], "yielded", most=len(self)),
-        )
+        key, epoch = whole_number(full["seed"], "seed", -(2**63)), whole_number(full["epoch"], "epoch")
+        theirs = whole_number(full["world_size"], "world_size", 1)
+        position = whole_number(full["yielded"], "yielded") * theirs + whole_number(full["offset"], "offset")
+        if position:
+            _check_same(full, settings)
+        whole_number(position, "The state's place in its epoch", most=self._count(parts))
+        self._progress = Progress(key, epoch, position, theirs, loaded=True, chosen_by="state")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The default would go by `__class__`."""
+        return object.__new__, (type(self),), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = dict(vars(self))
-        progress = state.pop("_progress")
-        upcoming = progress.upcoming()
-        running = [progress.epoch, progress.yielded] if progress.begun and not progress.ended else None
-        return state | dict(_seed=progress.seed, _next=(upcoming.epoch, upcoming.yielded), _running=running)
+        return {**vars(self), "_progress": vars(self._progress.to_resume())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        seed, upcoming, running = state.pop("_seed"), state.pop("_next"), state.pop("_running")
-        epoch, yielded = running or upcoming
-        self.__dict__.update(state, _progress=_Progress(seed, epoch, yielded, begun=bool(running)))
+        if "_progress" not in state:  # Format 1.
+            key, upcoming, running = state.pop("_seed"), state.pop("_next"), state.pop("_running")
+            (epoch, yielded), parts = running or upcoming, state["_world_size"]
+            state["_progress"] = vars(Progress(key, epoch, yielded * parts, parts, begun=bool(running)))
+        self.__dict__.update(state, _progress=Progress(**state["_progress"]))
 
-    def _state_of(self, progress: _Progress) -> dict[str, int]:
-        position = {"seed": progress.seed, "epoch": progress.epoch, "yielded": progress.yielded}
-        return {"format": self._FORMAT, **position, **self._sizes(), "world_size": self._world_size}
+    def _ranks(self, host: Host) -> tuple[int, int]:
+        # A DataLoader's worker may lack the group, and belongs to the rank that built the sampler.
+        if not self._follows_group or (loader_worker() and not _process_ranks()):
+            return self._rank, self._world_size
+        return host.ranks() or _process_ranks() or (0, 1)
 
-    def _run(self, progress: _Progress) -> Iterator[Entry]:
+    def _share(self, host: Host) -> _Share:
+        (rank, size), parts = self._ranks(host), host.parts() or 0
+        if parts > 1 and self._BATCHES and host.dispatches():
+            raise ValueError("Accelerate would cut these batches apart. Pass it dispatch_batches=False.")
+        if parts and self._follows_group:
+            return _Share(0, 1, parts)
+        if parts > 1 and size > 1:
+            raise ValueError(
+                f"This sampler has world_size={size}, and its loader divides it again among {parts} "
+                "processes, which would lose most of each epoch. Leave out rank and world_size."
+            )
+        return _Share(rank, size, size)
+
+    def _key(self, progress: Progress, host: Host) -> int:
+        """Return the key of an epoch, on which all ranks agree."""
+        divided = self._share(host).parts > 1 or (host.parts() or 1) > 1
+        seeding = "given" if progress.loaded else self._seeding
+        if seeding == "fresh" and divided:
+            raise ValueError(
+                "seed is None, so the ranks would split different draws. Pass them the same seed."
+            )
+        if seeding == "torch" and (divided or (_process_ranks() or (0, 1))[1] > 1):
+            return _key_of(0)
+        if self._progress.key is None:
+            self._progress.key = _key_of(torch.initial_seed())
+        return self._progress.key if progress.key is None else progress.key
+
+    def _state_of(self, progress: Progress) -> dict[str, int]:
+        host = Host()
+        parts = progress.parts or self._share(host).parts
+        yielded, offset = divmod(progress.position, parts)
+        place = {"epoch": progress.epoch, "yielded": yielded, "offset": offset, "world_size": parts}
+        return {"format": _FORMAT, "seed": self._key(progress, host), **place, **self._settings(parts)}
+
+    def _start(self, host: Host) -> Progress:
+        """Return where an iteration starts, given what its host has not been able to say."""
+        start, announced, loader = self._progress.upcoming(), host.announce_epoch(), host.unheard_loader()
+        if announced is not None:
+            return replace(start.choosing(announced), early=True)
+        if loader is not None and (not start.chosen_by or (loader.iteration and host.skips())):
+            start = start.choosing(loader.iteration)
+        if start.chosen_by and host.skips():
+            start = start.rewound()
+        if loader is not None:
+            loader.iteration = start.epoch
+        return start
+
+    def _run(self, progress: Progress) -> Iterator[Entry]:
         """Yield the upcoming epoch, and count in `progress`, which the sampler takes on at the first entry.
 
         Nothing happens before that entry is asked for, because a DataLoader may call `iter` twice.
         """
-        if progress.ended:
+        host = Host()
+        start, (rank, step, parts) = self._start(host), self._share(host)
+        if progress.ended and start.chosen_by != "set_epoch":
             return
-        start = self._progress.upcoming()
-        seed = np.random.SeedSequence(start.seed % 2**64, spawn_key=(start.epoch,))
-        entries = self._entries(seed, start.yielded)
+        if begin := start.position:
+            _check_same(self._settings(start.parts), self._settings(parts))
+        start = replace(start, key=self._key(start, host), parts=parts)
+        entries = self._entries(start, range(begin, self._count(parts) - step + 1, step), rank)
         first = list(itertools.islice(entries, 1))
-        progress.seed, progress.epoch, progress.yielded = start.seed, start.epoch, start.yielded + len(first)
-        progress.begun, progress.ended = True, not first
-        self._progress = progress
+        vars(progress).update(vars(start), position=begin + step * len(first), begun=True, ended=not first)
+        if count := host.handed_over():
+            progress.reached = lambda: None if (got := count()) is None else begin + got * step
+        if begin or not host.will_discard():
+            self._progress = progress
+        del host  # It holds the loader's iterator, which must be free to stop its workers.
         yield from first
         for entry in entries:
-            progress.yielded += 1
+            progress.position += step
             yield entry
         progress.ended = True
+
+
+def _check_same(theirs: Mapping[str, int], settings: Mapping[str, int]) -> None:
+    for name, own in settings.items():
+        if theirs[name] != own:
+            raise ValueError(
+                f"The state is part way through an epoch with {name}={theirs[name]}, not {own}. Use "
+                "set_epoch to begin an epoch instead."
+            )
 
 
 class _Iteration(itertools.chain):
@@ -160,10 +300,10 @@ class _Iteration(itertools.chain):
     """
 
     _sampler: EpochSampler
-    _progress: _Progress
+    _progress: Progress
 
     def __new__(cls, sampler: EpochSampler) -> _Iteration:
-        progress = _Progress(0, 0)  # Filled in when the epoch begins.
+        progress = Progress(None)  # Filled in when the epoch begins.
         self = super().__new__(cls, sampler._run(progress))
         self._sampler, self._progress = sampler, progress
         return self

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,22 +13,22 @@ from .._arrays.frameworks import ArrayLike
 from .._arrays.segments import longest_first
 from .._batching.lengths import checked_lengths
 from .._checks.arguments import Integer, item_count, whole_number
-from .._samplers.alias import AliasSampler, weight_vector
+from .._samplers.alias import AliasSampler, draws_at, weight_vector
 from .._samplers.trees import SumTree
 from .._state.stream import Seed
-from ._epochs import EpochSampler
+from ._epochs import Default, EpochSampler, Progress
 
 __all__ = ["TokenBatchSampler", "WeightedSampler"]
+
+_CHUNK = 2**16  # How many indices are drawn at a time, over all ranks.
 
 
 class WeightedSampler(EpochSampler[int]):
     """`WeightedRandomSampler` and `DistributedSampler` in one, with no limit of 2**24 items.
 
     Each epoch is one draw of `num_samples`, the same on every rank; rank r takes every `world_size`-th
-    index from r on. Each iteration is the next epoch, unless `set_epoch` says otherwise.
-
-    Accelerate and Lightning divide a sampler among the processes themselves. Under them pass
-    `rank=0, world_size=1`, or it is divided twice and most of each epoch is lost.
+    index from r on. Each iteration is the next epoch, unless `set_epoch` says otherwise. The defaults also
+    serve under Accelerate, Hugging Face's `Trainer` and Lightning.
 
     >>> list(WeightedSampler([0, 1, 0], 6, rank=1, world_size=2))
     [1, 1, 1]
@@ -35,13 +37,11 @@ class WeightedSampler(EpochSampler[int]):
         weights: One finite, non-negative weight for each item of the dataset, `[N]`.
         num_samples: The indices in an epoch, over all ranks. A rank gets `num_samples // world_size`.
         replacement: Whether an index may come up more than once in an epoch. It may by default.
-        seed: Decides every epoch's draw, on which `torch.manual_seed` has no effect. It is 0 by default, and
-            must be the same on every rank. None takes a fresh one, in a single process only.
+        seed: Decides every epoch's draw, and must be the same on every rank. The default is torch's seed at
+            the first iteration, or 0 among several ranks. None takes a fresh one, in a single process only.
         rank: This process's number. The default is `torch.distributed`'s, or else 0.
         world_size: The number of processes. The default is `torch.distributed`'s, or else 1.
     """
-
-    _FORMAT = 1
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class WeightedSampler(EpochSampler[int]):
         num_samples: Integer,
         replacement: bool = True,
         *,
-        seed: Seed = 0,
+        seed: Seed | Default = Default.SEED,
         rank: Integer | None = None,
         world_size: Integer | None = None,
     ) -> None:
@@ -65,19 +65,33 @@ class WeightedSampler(EpochSampler[int]):
                     f"num_samples is {num_samples}, but only {tree.count_nonzero} weights are above 0. "
                     "Draw fewer, or pass replacement=True."
                 )
+        self._checksum = _weights_checksum(self._source)
 
-    def __len__(self) -> int:
-        return self._num_samples // self._world_size
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_checksum": _weights_checksum(state["_source"]), **state})
 
-    def _entries(self, seed: np.random.SeedSequence, skipped: int) -> Iterator[int]:
-        source, count = self._source, self._num_samples
-        source.reseed(seed)
-        drawn = source.sample(count, replace=False) if isinstance(source, SumTree) else source.sample(count)
+    def _count(self, parts: int) -> int:
+        return self._num_samples
+
+    def _entries(self, start: Progress, groups: range, rank: int) -> Iterator[int]:
+        source, seed, step = self._source, _epoch_seed(start), groups.step
         # A memoryview makes each Python integer only when it is reached.
-        return iter(memoryview(drawn[self._rank :: self._world_size][skipped : len(self)]))
+        if isinstance(source, SumTree):
+            source.reseed(seed)
+            drawn = source.sample(self._num_samples, replace=False)
+            return iter(drawn[groups.start + rank :: step][: len(groups)].data)
+        size = max(_CHUNK // step, 1)
+        chunks = (groups[at : at + size] for at in range(0, len(groups), size))
+        draws = (draws_at(source, seed, chunk.start, len(chunk) * step) for chunk in chunks)
+        return itertools.chain.from_iterable(drawn[rank::step].data for drawn in draws)
 
-    def _sizes(self) -> dict[str, int]:
-        return {"num_samples": self._num_samples}
+    def _settings(self, parts: int) -> dict[str, int]:
+        replacement = int(isinstance(self._source, AliasSampler))
+        return {
+            "num_samples": self._num_samples,
+            "replacement": replacement,
+            "weights_checksum": self._checksum,
+        }
 
 
 class TokenBatchSampler(EpochSampler[list[int]]):
@@ -87,9 +101,8 @@ class TokenBatchSampler(EpochSampler[list[int]]):
     batches. The order of the batches, and of equally long items, is shuffled anew for each epoch. Each
     iteration is the next epoch, unless `set_epoch` says otherwise.
 
-    Accelerate divides the batches among the processes itself. Under it pass `rank=0, world_size=1`, or they
-    are divided twice and most of each epoch is lost. Lightning cannot divide them: keep the defaults, and
-    pass `use_distributed_sampler=False` to its `Trainer`.
+    The defaults also serve under Accelerate and Hugging Face's `Trainer`. Lightning refuses any batch
+    sampler on several processes, unless its `Trainer` has `use_distributed_sampler=False`.
 
     >>> sorted(TokenBatchSampler([2, 8, 3, 7, 1], max_tokens=16))
     [[1, 3], [2, 0, 4]]
@@ -107,7 +120,7 @@ class TokenBatchSampler(EpochSampler[list[int]]):
             same number of batches.
     """
 
-    _FORMAT = 1
+    _BATCHES = True
 
     def __init__(
         self,
@@ -127,26 +140,45 @@ class TokenBatchSampler(EpochSampler[list[int]]):
                 f"lengths[{index}] is {lengths[index]} but max_tokens is {self._max_tokens}. Raise "
                 "max_tokens, or shorten or leave out such items."
             )
-        sizes = _batch_sizes(np.sort(lengths)[::-1], self._max_tokens)
-        self._bounds = np.cumsum([0, *_evened_out(sizes, self._world_size)])
         self._checksum = zlib.crc32(lengths.astype("<i8").data)
+        self._sizes = _batch_sizes(np.sort(lengths)[::-1], self._max_tokens)
+        self._count(self._world_size)
 
-    def __len__(self) -> int:
-        return (len(self._bounds) - 1) // self._world_size
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        sizes = _batch_sizes(np.sort(state["_lengths"])[::-1], state["_max_tokens"])
+        super().__setstate__({"_sizes": sizes, **state})
 
-    def _entries(self, seed: np.random.SeedSequence, skipped: int) -> Iterator[list[int]]:
+    @property
+    def sampler(self) -> TokenBatchSampler:
+        """This object, since Accelerate and Lightning call `batch_sampler.sampler.set_epoch`."""
+        return self
+
+    def _count(self, parts: int) -> int:
+        return len(_evened_out(list(self._sizes), parts))
+
+    def _entries(self, start: Progress, groups: range, rank: int) -> Iterator[list[int]]:
+        bounds = np.cumsum([0, *_evened_out(list(self._sizes), start.parts)])
         # NumPy keeps a bit generator's stream across its versions, but not that of `Generator.permutation`.
-        bits, bounds = np.random.Philox(seed), self._bounds
+        bits = np.random.Philox(_epoch_seed(start))
         shuffled, batches = (
             np.argsort(bits.random_raw(count), kind="stable")
             for count in (len(self._lengths), len(bounds) - 1)
         )
         items = shuffled[longest_first(self._lengths[shuffled])]
-        own = batches[self._rank :: self._world_size][skipped:]
+        own = (batches[group + rank] for group in groups)
         return (items[bounds[batch] : bounds[batch + 1]].tolist() for batch in own)
 
-    def _sizes(self) -> dict[str, int]:
-        return {"lengths_checksum": self._checksum, "max_tokens": self._max_tokens}
+    def _settings(self, parts: int) -> dict[str, int]:
+        return {"lengths_checksum": self._checksum, "max_tokens": self._max_tokens, "world_size": parts}
+
+
+def _epoch_seed(start: Progress) -> np.random.SeedSequence:
+    return np.random.SeedSequence((start.key or 0) % 2**64, spawn_key=(start.epoch,))
+
+
+def _weights_checksum(source: AliasSampler | SumTree) -> int:
+    weights = source.state_dict()["leaves" if isinstance(source, SumTree) else "weights"]
+    return zlib.crc32(weights.astype("<f8", copy=False).data)
 
 
 def _batch_sizes(falling_lengths: np.ndarray, max_tokens: int) -> list[int]:

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from tests.integrations import stored_samplers
 from tests.support.helpers import ROOT
+from tests.support.ranks import assert_checks_pass
 
 pytestmark = [pytest.mark.needs("torch"), pytest.mark.filterwarnings("ignore:.*(fork|set_vital)")]
 
@@ -75,6 +77,27 @@ def test_a_pickle_is_plain_and_equal(kind, taken):
     assert b"arraysample._" not in stored and b"_epochs" not in stored
     other = pickle.loads(stored)
     assert (other.note, other.state_dict(), list(other)) == ("kept", own.state_dict(), list(own))
+
+
+@pytest.mark.needs("accelerate", "lightning", "torchdata", "transformers")
+def test_inside_their_hosts_on_one_process_and_on_two(tmp_path):
+    assert_checks_pass("tests.integrations.hosted", tmp_path)
+
+
+@pytest.mark.needs("torchdata")
+@pytest.mark.parametrize("version", [1])
+def test_what_was_stored_goes_on_as_it_did(version):
+    path = ROOT / "tests" / "integrations" / "fixtures" / f"torch_samplers_format_{version}.pickle"
+    for (kind, ranks, _), stored in pickle.loads(path.read_bytes()).items():
+        opened = pickle.loads(stored["pickle"])
+        for own in (pickle.loads(pickle.dumps(opened)), opened):
+            assert [list(own), list(own)] == stored["pickle's epochs"]
+        resumed = stored_samplers.build(kind, ranks, seed=9)
+        resumed.load_state_dict(stored["state"])
+        assert [list(resumed), list(resumed)] == [stored["rest"], stored["next"]]
+        loader = stored_samplers.stateful_loader(stored_samplers.build(kind, ranks, seed=9), kind)
+        loader.load_state_dict(stored["loader state"])
+        assert list(loader) == stored["loader rest"]
 
 
 def interrupted(call, line):

@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.helpers import fits, run_python
+from tests.support.helpers import fits
 
 pytestmark = [pytest.mark.needs("torch"), pytest.mark.filterwarnings("ignore:.*fork")]
 
@@ -26,7 +26,7 @@ def test_an_epoch_follows_the_weights():
 
 @pytest.mark.parametrize("replacement", [True, False])
 def test_ranks_split_one_draw(replacement):
-    whole = list(sampler(32, replacement))
+    whole = list(sampler(32, replacement, seed=0))
     for rank in range(3):
         part = sampler(32, replacement, rank=rank, world_size=3)
         assert (len(part), list(part)) == (10, whole[rank:30:3])
@@ -40,7 +40,7 @@ def test_epochs_advance_at_their_first_index():
     assert next(iter(second)) == epochs[0][0]
     assert list(second) == epochs[1]
     second.set_epoch(0)
-    assert list(second) == epochs[0] != list(sampler(20, seed=1))
+    assert list(second) == epochs[0] != list(sampler(20, seed=987))
 
 
 @pytest.mark.parametrize("taken", [0, 7, 20, 21])
@@ -58,7 +58,7 @@ def test_a_state_resumes_where_it_was_taken(taken, sets_epoch):
 
 
 def test_a_state_of_format_1_loads():
-    resumed, unbroken = sampler(20, seed=9), sampler(20)
+    resumed, unbroken = sampler(20, seed=9), sampler(20, seed=0)
     resumed.load_state_dict(
         {
             "format": 1,
@@ -69,8 +69,6 @@ def test_a_state_of_format_1_loads():
             "world_size": 1,
         }
     )
-    with pytest.raises(ValueError, match="world_size=1"):
-        sampler(20, rank=0, world_size=2).load_state_dict(resumed.state_dict())
     unbroken.set_epoch(2)
     assert list(resumed) == list(unbroken)[5:]
 
@@ -84,28 +82,55 @@ def test_in_a_data_loader_with_workers():
         assert torch.cat(list(loader)).tolist() == list(alone)
 
 
-def test_in_two_distributed_processes(tmp_path):
-    script = tmp_path / "ranks.py"
-    script.write_text("""
-import pathlib, sys
-import numpy as np, torch.distributed as dist, torch.multiprocessing
-from arraysample.integrations.torch import WeightedSampler
+@pytest.mark.parametrize("replacement", [True, False])
+def test_the_default_seed_is_torchs_at_the_first_iteration(replacement):
+    import torch
 
-def run(rank, store):
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
-    parts = [None, None]
-    dist.all_gather_object(parts, list(WeightedSampler(np.arange(50) % 5, 21, replacement=False)))
-    if rank == 0:
-        print(parts)
-    dist.destroy_process_group()
+    def order(torch_seed, **options):
+        own = sampler(20, replacement, **options)
+        torch.manual_seed(torch_seed)
+        before, drawn = torch.get_rng_state(), list(own)
+        assert torch.equal(torch.get_rng_state(), before)
+        return drawn
 
-if __name__ == "__main__":
-    store = pathlib.Path(sys.argv[1], "store").as_uri()
-    torch.multiprocessing.start_processes(run, (store,), nprocs=2, start_method="fork")
-""")
-    output = run_python(script, tmp_path, GLOO_SOCKET_IFNAME="lo")
-    whole = list(sampler(21, replacement=False))
-    assert f"{[whole[0:20:2], whole[1:20:2]]}" in output
+    assert order(1) == order(1) != order(2)
+    assert order(1, seed=5) == order(2, seed=5)
+    assert order(1, rank=1, world_size=2) == order(2, rank=1, world_size=2) == order(3, seed=0)[1::2]
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+def test_a_state_is_refused_beside_other_weights(replacement):
+    from arraysample.integrations.torch import WeightedSampler
+
+    broken = sampler(20, replacement)
+    next(iter(broken))
+    for other in (WeightedSampler(WEIGHTS[::-1], 20, replacement), sampler(20, not replacement)):
+        before = other.state_dict()
+        with pytest.raises(ValueError, match=r"part way through an epoch with (weights|replacement)"):
+            other.load_state_dict(broken.state_dict())
+        assert other.state_dict() == before
+        other.load_state_dict(sampler(20, replacement).state_dict())
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (3, 2), (2, 5), (4, 1)])
+def test_an_epoch_resumes_on_another_number_of_ranks(replacement, before, after):
+    whole = list(sampler(37, replacement, seed=4))
+    broken = sampler(37, replacement, seed=4, rank=before - 1, world_size=before)
+    list(itertools.islice(broken, 2))
+    ranks = [sampler(37, replacement, rank=rank, world_size=after) for rank in range(after)]
+    for rank in ranks:
+        rank.load_state_dict(broken.state_dict())
+    rest = [index for group in zip(*ranks, strict=True) for index in group]
+    assert rest == whole[2 * before :][: (37 - 2 * before) // after * after]
+
+
+def test_an_epoch_with_replacement_takes_constant_memory():
+    short = list(sampler(200_000, seed=1))
+    huge = sampler(10**12, seed=1, rank=2, world_size=3)
+    assert list(itertools.islice(huge, 60_000)) == short[2:180_000:3]
+    huge.load_state_dict(huge.state_dict() | {"yielded": len(huge) - 4})
+    assert len(list(iter(huge))) == 4
 
 
 @pytest.mark.parametrize(

@@ -116,10 +116,16 @@ def torch_group():
         words = torch.as_tensor(packer.brw_from_list(DIALOGS))
         return [packer.swx_from_brw_pack(words).data, packer.indices_br2srb, packer.dense_shape]
 
+    def state_in_format_1(sampler):
+        state = sampler.state_dict() | {"format": 1}
+        return {
+            key: state[key] for key in ("format", "seed", "epoch", "yielded", "num_samples", "world_size")
+        }
+
     def part_way(replacement):
         sampler = WeightedSampler([1, 2, 3, 4, 5, 6], 5, replacement, seed=3)
         list(sampler), next(iter(sampler))
-        return sampler, lambda sampler: [sampler.state_dict(), list(sampler), list(sampler)]
+        return sampler, lambda sampler: [state_in_format_1(sampler), list(sampler), list(sampler)]
 
     torch.manual_seed(0)
     np.random.seed(0)
