@@ -283,6 +283,7 @@ def test_bad_arguments(sb3):
         ({"beta": 1.5}, ValueError, "beta is 1.5"),
         ({"alpha": -1}, ValueError, "alpha is -1"),
         ({"replay_buffer_class": HerReplayBuffer}, TypeError, "HerReplayBuffer, which keeps no priorities"),
+        ({"replay_buffer_class": sb3.HerReplayBuffer}, TypeError, "which keeps no priorities"),
         ({"replay_buffer_kwargs": {"alpha": 1}}, TypeError, "Pass it to PrioritizedDQN"),
         ({"replay_buffer_kwargs": {"n_steps": 2}, "n_steps": 3}, ValueError, "n_steps is 3, but 2"),
     ):

@@ -1,4 +1,4 @@
-"""Replay for Stable-Baselines3: a buffer for any off-policy model, and DQN with prioritized replay."""
+"""Replay for Stable-Baselines3: buffers for any off-policy model, and DQN with prioritized replay."""
 
 try:
     import stable_baselines3  # noqa: F401
@@ -9,8 +9,11 @@ except ModuleNotFoundError as error:
 
 from ._buffer import ReplayBuffer
 from ._dqn import PrioritizedDQN
+from ._her import HerReplayBuffer
 from ._pieces import _take_piece
 
-__all__ = ["PrioritizedDQN", "ReplayBuffer"]
+__all__ = ["HerReplayBuffer", "PrioritizedDQN", "ReplayBuffer"]
 
-PrioritizedDQN.__module__ = ReplayBuffer.__module__ = _take_piece.__module__ = __name__
+HerReplayBuffer.__module__ = PrioritizedDQN.__module__ = ReplayBuffer.__module__ = _take_piece.__module__ = (
+    __name__
+)

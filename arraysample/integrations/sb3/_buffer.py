@@ -19,13 +19,13 @@ from ..._checks.arguments import Integer, item_count, real_number, whole_number
 from ..._state.stream import Seed, seed_sequence
 from ._arguments import Arguments, Fields, Observations
 from ._format_1 import migrate
-from ._transitions import Transitions
+from ._stacks import Stacks
+from ._transitions import NOW_AND_NEXT, Transitions
 
 Samples: TypeAlias = ReplayBufferSamples | DictReplayBufferSamples
 
 _FORMAT = 2
 _CPU = torch.device("cpu")
-_NOW_AND_NEXT = np.array([[0], [1]])
 
 
 class _Dones:
@@ -54,6 +54,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps: How many rewards a target sums, unless the episode ends first. Above 1, batches have
             `discounts`.
         gamma: The discount of those rewards, which `n_steps` above 1 needs. Give the model's own.
+        frame_stack: The `n_stack` of a `VecFrameStack`, so that each frame is stored once. Every key of a
+            Dict observation must be stacked.
         alpha: For `PrioritizedDQN`, which sets it: how much priorities count in that model's draws.
         seed: A non-negative integer or a `SeedSequence`, for a generator that is saved with the buffer; by
             default draws come from NumPy's global generator, which a model's `seed` sets.
@@ -61,6 +63,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     pos: int
     dones = _Dones()
+    frame_stack = 1
     _generator: np.random.RandomState | None = None
 
     def __init__(
@@ -75,6 +78,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps: Integer = 1,
         gamma: float | None = None,
         *,
+        frame_stack: Integer = 1,
         alpha: float | None = None,
         seed: Seed = None,
     ) -> None:
@@ -91,6 +95,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 f'replay_buffer_kwargs={{"n_steps": {n_steps}, "gamma": gamma}} to the model, or to its load.'
             )
         self.gamma = 1.0 if gamma is None else real_number(gamma, "gamma", 1.0)
+        self.frame_stack = item_count(frame_stack, "frame_stack")
         if seed is not None:
             self._generator = np.random.RandomState(np.random.MT19937(seed_sequence(seed)))
         self._arguments = Arguments(observation_space, action_space, n_envs)
@@ -99,7 +104,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _new_store(self, alpha: float | None) -> Transitions:
         arguments = self._arguments
         frame = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in arguments.obs.items()])
-        return Transitions(self.buffer_size, self.n_envs, frame, arguments.action.dtype, alpha)
+        settings = self.buffer_size, self.n_envs, frame, arguments.action.dtype, alpha
+        return Stacks(*settings, self.frame_stack) if self.frame_stack > 1 else Transitions(*settings)
 
     @cached_property
     def _store(self) -> Transitions:
@@ -124,7 +130,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if state["format"] == 1:
             self._format_1 = state
         else:
-            self._store = Transitions.unpickled(state["store"])
+            self._store = (Stacks if self.frame_stack > 1 else Transitions).unpickled(state["store"])
 
     def __copy__(self) -> ReplayBuffer:
         return copy.deepcopy(self)
@@ -147,6 +153,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
             reward: The rewards, not normalised.
             done: Whether the episode ended: terminated or truncated.
             infos: A dict for each environment, of which `"TimeLimit.truncated"` is read.
+
+        Raises:
+            ValueError: A value does not fit its space; or, with `frame_stack`, `next_obs` is not `obs`
+                shifted by one frame. Nothing is stored.
         """
         arguments, store = self._arguments, self._store
         before = arguments.fields(obs, arguments.obs, "obs")
@@ -198,7 +208,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rewards = self._normalize_reward(rows["reward"], env) * self.gamma ** ahead.astype(np.float32)
         rewards = np.where(ahead <= following, rewards, np.float32(0)).sum(0)[:, None]
         steps = np.minimum(following + 1, self.n_steps)
-        frames = store.observations(slots, following, _NOW_AND_NEXT * steps)
+        frames = store.observations(slots, following, NOW_AND_NEXT * steps, store.names)
         discounts = self.gamma ** steps.astype(np.float32)[:, None]
         return self._tensors(frames, rows["action"][0], rows["terminal"][-1], rewards, discounts, env)
 

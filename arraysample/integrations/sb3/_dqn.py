@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.dqn.policies import DQNPolicy
@@ -54,7 +54,9 @@ class PrioritizedDQN(DQN):
 
     def _setup_model(self) -> None:
         chosen: Any = self.replay_buffer_class  # type: ignore[has-type]
-        if chosen not in _DEFAULT_CLASSES and not issubclass(chosen, ReplayBuffer):
+        if chosen not in _DEFAULT_CLASSES and (
+            not issubclass(chosen, ReplayBuffer) or issubclass(chosen, HerReplayBuffer)
+        ):
             raise TypeError(
                 f"replay_buffer_class is {chosen.__name__}, which keeps no priorities. Leave it out, or "
                 "derive it from arraysample.integrations.sb3.ReplayBuffer."

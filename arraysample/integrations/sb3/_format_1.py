@@ -18,7 +18,7 @@ def migrate(state: dict[str, Any], count: int, new_store: Callable[[Any], Transi
     """Return a store after `count` calls of `add`, of which the last gave it the state's transitions."""
     steps = state["steps"]
     store = new_store(steps.alpha if state["attributes"]["_prioritized"] else None)
-    envs, names = store.envs, store.frame.names or ()
+    envs, names = store.envs, store.names
     steps.end_episodes()  # Every transition can then be drawn, even if it was waiting for rewards.
     real = steps.probabilities(np.arange(steps.capacity)) > 0
     if not real.any():
