@@ -14,6 +14,7 @@ from ._checkpoint import attach, load, save
 from ._samplers.alias import AliasSampler
 from ._samplers.choice import choice
 from ._samplers.graphs import GraphSampler
+from ._samplers.mixture import Mixture
 from ._samplers.negatives import NegativeSampler
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.results import Batch, Draw
@@ -28,6 +29,7 @@ __all__ = [
     "GraphSampler",
     "MaxTree",
     "MinTree",
+    "Mixture",
     "NegativeSampler",
     "Packed",
     "Packer",

@@ -29,6 +29,7 @@ from ._checks.arguments import Size
 from ._devices.backend import Device
 from ._samplers.alias import AliasSampler as _AliasSampler
 from ._samplers.graphs import GraphSampler as _GraphSampler
+from ._samplers.mixture import Mixture as _Mixture
 from ._samplers.negatives import NegativeSampler as _NegativeSampler
 from ._samplers.prioritized import PrioritizedSampler as _PrioritizedSampler
 from ._samplers.results import Batch as Batch
@@ -41,7 +42,7 @@ from ._samplers.trees import SumTree as _SumTree
 from ._state.container import PathLike
 from ._state.stream import Seed
 
-__all__ = ['AliasSampler', 'Batch', 'Bins', 'Draw', 'GraphSampler', 'MaxTree', 'MinTree', 'NegativeSampler', 'Packed', 'Packer', 'Padded', 'PrioritizedSampler', 'ReplayBuffer', 'RowSampler', 'Sequences', 'SumTree', 'TrajectoryBuffer', 'attach', 'choice', 'collate', 'collate_timesteps', 'convert', 'decollate', 'load', 'save']
+__all__ = ['AliasSampler', 'Batch', 'Bins', 'Draw', 'GraphSampler', 'MaxTree', 'MinTree', 'Mixture', 'NegativeSampler', 'Packed', 'Packer', 'Padded', 'PrioritizedSampler', 'ReplayBuffer', 'RowSampler', 'Sequences', 'SumTree', 'TrajectoryBuffer', 'attach', 'choice', 'collate', 'collate_timesteps', 'convert', 'decollate', 'load', 'save']
 __version__: str
 
 class _SupportsDLPack(Protocol):
@@ -111,6 +112,19 @@ class MinTree(_MinTree, Generic[_Own]):
     def __init__(self: MinTree[Any], capacity: Integer, *, device: Device = ..., framework: Framework = ...) -> None: ...
     def __getitem__(self, indices: ArrayLike) -> _Own: ...
     def reduce(self, start: ArrayLike, stop: ArrayLike) -> _Own: ...
+
+class Mixture(_Mixture, Generic[_Own]):
+    @overload
+    def __init__(self: Mixture[NDArray[Any]], sizes: ArrayLike, weights: ArrayLike | None = ..., *, seed: Seed = ..., device: Literal["cpu"] = ..., framework: Literal["numpy"] | None = ...) -> None: ...
+    @overload
+    def __init__(self: Mixture[torch.Tensor], sizes: ArrayLike, weights: ArrayLike | None = ..., *, seed: Seed = ..., device: Device = ..., framework: Literal["torch"]) -> None: ...
+    @overload
+    def __init__(self: Mixture[jax.Array], sizes: ArrayLike, weights: ArrayLike | None = ..., *, seed: Seed = ..., device: Device = ..., framework: Literal["jax"]) -> None: ...
+    @overload
+    def __init__(self: Mixture[Any], sizes: ArrayLike, weights: ArrayLike | None = ..., *, seed: Seed = ..., device: Device = ..., framework: Framework = ...) -> None: ...
+    def __getitem__(self, positions: ArrayLike | slice) -> tuple[_Own, _Own]: ...
+    def counts(self, position: Integer) -> _Own: ...
+    def reweighted(self, position: Integer, weights: ArrayLike | None) -> Mixture[_Own]: ...
 
 class NegativeSampler(_NegativeSampler, Generic[_Own]):
     @overload

@@ -14,6 +14,7 @@ from ._devices.backend import Device
 from ._devices.staged import open_storage
 from ._samplers.alias import AliasSampler
 from ._samplers.graphs import GraphSampler
+from ._samplers.mixture import Mixture
 from ._samplers.negatives import NegativeSampler
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.rows import RowSampler
@@ -30,6 +31,7 @@ _CLASSES = (
     RowSampler,
     NegativeSampler,
     GraphSampler,
+    Mixture,
     PrioritizedSampler,
     ReplayBuffer,
     TrajectoryBuffer,

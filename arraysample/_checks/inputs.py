@@ -207,13 +207,13 @@ def host_floats(value: ArrayLike, name: str) -> np.ndarray:
         raise ValueError(f"{label} is {number}, which is too large for float64. Scale them down.") from None
 
 
-def check_item_limit(value: ArrayLike, name: str) -> None:
+def check_item_limit(value: ArrayLike, name: str, most: int = MAX_ITEMS) -> None:
     """Refuse too many items before anything is allocated for them."""
     count = math.prod(getattr(value, "shape", ()))
     if isinstance(value, range):  # `len` overflows on a long one.
         count = -((value.start - value.stop) // value.step)
-    if count > MAX_ITEMS:
-        raise ValueError(f"{name} has {shown(count)} items; at most {MAX_ITEMS} are supported.")
+    if count > most:
+        raise ValueError(f"{name} has {shown(count)} items; at most {most} are supported.")
 
 
 def check_rows(value: ArrayLike, name: str) -> None:

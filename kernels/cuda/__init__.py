@@ -5,6 +5,7 @@ They return before the GPU has run, so with OK; the launcher hears of a rejected
 
 from .alias import sample_alias, sample_excluding, sample_one_alias, sample_ranges, sample_rows
 from .gather import check_written, find_windows, gather
+from .mixture import read_mixture
 from .priority import add_slots, draw_slots, draw_uniform, read_slots, remove_slots, update_slots
 from .ring import append_items, append_steps, end_episodes, write_items
 from .sparse import (
@@ -31,6 +32,7 @@ __all__ = [
     "find_windows",
     "gather",
     "read",
+    "read_mixture",
     "read_negatives",
     "read_slots",
     "reduce",

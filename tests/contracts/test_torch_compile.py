@@ -90,6 +90,10 @@ def test_each_call_draws_afresh(kind):
     assert_like_eager(draw, build(kind, framework="torch"))
 
 
+def test_a_mixture():
+    assert_like_eager(lambda mixture: mixture[:9], arraysample.Mixture([3, 4], framework="torch"))
+
+
 def test_writes_and_properties():
     import torch
 

@@ -28,6 +28,7 @@ _CALLS = {
     "read_negatives": ("probabilities()", "rows", ""),
     "sample_neighbours": ("neighbours()", "nodes", ""),
     "walk_graph": ("walk()", "starts", ""),
+    "read_mixture": ("mixture[positions]", "positions", ""),
     "add_slots": ("add()", "indices", "priorities"),
     "remove_slots": ("remove()", "indices", ""),
     "update_slots": ("update()", "indices", "priorities"),
