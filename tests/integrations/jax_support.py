@@ -11,7 +11,7 @@ import pytest
 from jax.experimental.buffer_callback import buffer_callback
 
 import arraysample
-from arraysample.integrations.jax import _calls, _cuda
+from arraysample.integrations.jax import _cuda, _lanes
 from tests.support.emulator import emulated_gpu
 from tests.support.helpers import assert_same
 
@@ -47,8 +47,8 @@ def emulated_xla():
     local_devices = jax.local_devices
     with (
         emulated_gpu() as gpu,
-        mock.patch.object(_calls, "buffer_callback", on_emulator),
-        mock.patch.object(_calls, "check_platform"),
+        mock.patch.object(_lanes, "buffer_callback", on_emulator),
+        mock.patch.object(_lanes, "check_platform"),
         mock.patch.object(_cuda, "_launchers", {}),
         mock.patch.object(jax, "local_devices", lambda backend=None: local_devices(backend="cpu")),
     ):

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import arraysample
-from arraysample.integrations.jax import AliasSampler, ReplayBuffer, SumTree, _cpu, _pytree
-from arraysample.kernels.cpu import xla_frame
+from arraysample.integrations.jax import AliasSampler, ReplayBuffer, SumTree, _cpu, _interface, _pytree
+from arraysample.integrations.jax._program import Array, Entries, Memory, Program, Step
+from arraysample.kernels.cpu import entries, xla
 from tests.integrations.jax_support import (
     KEY,
     assert_same_state,
@@ -195,28 +196,58 @@ def test_a_program_is_compiled_only_for_the_platform_of_its_state():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": (1, 0)}, "has version 1.0"),
-        ({"version": (0, 99)}, "has version 0.99"),
-        ({"operands": 48}, "layout of its operands struct"),
-        ({"buffer": 56}, "layout of its buffer struct"),
-        ({"operand": (0, 1, 3, 7)}, "layout of its operand struct"),
+        ({"numbers": (1, 0)}, "has version 1.0"),
+        ({"operands": 32}, "layout of its operands struct"),
+        ({"buffer": 40}, "layout of its buffer struct"),
+        ({"operand": (1, 3, 0, 1)}, "layout of its operand struct"),
     ],
 )
-def test_an_unknown_interface_is_refused_before_a_handler_is_registered(change, message, monkeypatch):
-    seen = {**_cpu.probe(), **change}
-    monkeypatch.setattr(_cpu, "probe", lambda: seen)
-    monkeypatch.setattr(_cpu, "_handlers", {})
+def test_an_unknown_interface_is_refused(change, message, monkeypatch):
+    seen = {**_interface.probe(), **change}
+    monkeypatch.setattr(_interface, "probe", lambda: seen)
+    monkeypatch.setattr(_cpu, "_registered", _cpu._registered.__wrapped__)
     with pytest.raises(RuntimeError, match=f"{message}.*install a JAX from 0.6.2"):
         SumTree(23, device="cpu")[0]
-    assert not _cpu._handlers
 
 
-def test_the_probe_follows_no_pointer_in_a_frame_of_another_size(monkeypatch):
-    monkeypatch.setattr(_cpu, "_seen", {})
-    frame = xla_frame.Frame(size=ctypes.sizeof(xla_frame.Frame) + 8, api=1)
-    _cpu._probe(ctypes.addressof(frame))
+def later_frame(extension, *sides):
+    """Return the address of a call frame whose structs are all a word longer, and what must outlive it."""
+    kept = []
+
+    def address(*words):
+        kept.append(np.array(words, np.int64))
+        return kept[-1].ctypes.data
+
+    def buffers(arrays):
+        each = [address(56, 0, 0, array.ctypes.data, 1, address(array.size), -1) for array in arrays]
+        return 48, 0, len(each), 0, address(*each), -1
+
+    api = address(99, 0, 32, 0, 99 << 32, -1)
+    return address(200, address(32, extension, 0, 0), api, 0, 3, *buffers(sides[0]), *buffers(sides[1])), kept
+
+
+def test_a_later_interface_with_longer_structs_and_another_extension_is_run(monkeypatch):
+    monkeypatch.setattr(_interface, "_seen", {})
+    frame, _kept = later_frame(xla.METADATA + 1, [np.int32([7, 8, 9])], [np.zeros(3, np.int32)])
+    _interface._probe(frame)
+    assert _interface._seen["numbers"] == (0, 99)
+    _interface.check(_interface._seen)
+
+    narrow, wide = np.int32([5, -6]), np.zeros(2, np.int64)
+    arrays = Memory(2, narrow.dtype, True, False), Memory(2, wide.dtype, False, True)
+    step = Step("widen_int32", (Array(0, narrow.dtype), Array(1, wide.dtype)))
+    script = _cpu.script(Program("cpu", Entries(), arrays, (step,)))
+    scratch = np.zeros_like(script)
+    frame, _kept = later_frame(xla.METADATA + 1, [script, narrow], [scratch, wide])
+    assert entries.xla_handler(frame) == 0 and wide.tolist() == [5, -6]
+
+
+def test_the_probe_follows_no_pointer_in_a_frame_that_is_too_small(monkeypatch):
+    monkeypatch.setattr(_interface, "_seen", {})
+    frame = xla.Frame(size=ctypes.sizeof(xla.Frame) - 8, api=1)
+    _interface._probe(ctypes.addressof(frame))
     with pytest.raises(RuntimeError, match="layout of its frame struct"):
-        _cpu.check_interface(_cpu._seen)
+        _interface.check(_interface._seen)
 
 
 def test_python_can_exit_while_a_program_is_about_to_be_refused():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -10,17 +11,20 @@ import numpy as np
 
 from ..._arrays.frameworks import ArrayLike
 from ..._buffers import replay
+from ..._buffers.gather import Part
 from ..._buffers.layout import Layout
 from ..._checks.arguments import Integer, Size, flag, item_count
-from ..._checks.inputs import host_integers
+from ..._checks.inputs import PRIORITIES, host_integers
 from ..._devices.backend import open_backend
 from ..._devices.fields import column
 from ..._samplers.policies import MOST_EXPONENT, Policy, no_priorities, open_policy
 from ..._samplers.results import Batch, Draw, register_with_jax
+from ...kernels.cpu.journal import RECORDS
 from ...kernels.shared.layout import ALPHA, EPS, HIGH, NONZERO, SERIAL, TOP, USED
-from ._calls import Call, change, compute
+from ._calls import Call
 from ._inputs import as_pairs, beta_of, draws_of, from_pairs, in_jax, indices_of, key_of, values_for
 from ._items import Items, cast
+from ._program import Array, Entries, Table
 from ._pytree import Device, Place, Pytree, find_place, within_plan, zeros
 
 register_with_jax()
@@ -147,11 +151,12 @@ class ReplayBuffer(Pytree):
         arrays = Arrays(*self._arrays())
         return arrays._replace(meta=within_plan(arrays.meta, self._static.plan.meta))
 
-    def _write_call(self, name: str, shape: tuple[int, ...], option: bool) -> Call:
+    def _call(self, shape: tuple[int, ...], arrays: Arrays) -> tuple[Call, list[Array]]:
+        """Begin a call on entries of this shape. It holds the policy's arrays, as kernels take them."""
         plan = self._static.plan
-        return Call(
-            self._static.platform, name, shape, int(option), plan.capacity, plan.real(HIGH), "priorities"
-        )
+        bounds = PRIORITIES._replace(high=plan.real(HIGH))
+        call = Call(self._static.platform, Entries(shape, plan.capacity, bounds))
+        return call, list(map(call.hold, arrays[:3]))
 
     @property
     def size(self) -> jax.Array:
@@ -164,13 +169,16 @@ class ReplayBuffer(Pytree):
         if priorities is not None and not plan.prioritized:
             raise no_priorities("A priority")
         shape = (count,) if batched else ()
-        given = [] if priorities is None else [values_for(priorities, shape, "priorities")]
-        call = self._write_call("append_items", shape, bool(given))
-        call = call._replace(fields=plan.items.copied, width=plan.items.width)
+        given = None if priorities is None else values_for(priorities, shape, "priorities")
+        call, policy = self._call(shape, arrays)
         # In uint32 the sum of two slots cannot overflow, and no remainder is negative.
         capacity = np.uint32(plan.capacity)
         start = arrays.cursor.astype(np.uint32) % capacity
-        changed = change(call, arrays[:4], start.astype(np.int32)[None], call.plan(), *fields, *given)
+        rows, new = call.hold(arrays.rows), call.columns(plan.items.copied, plan.items.width, fields)
+        ring = rows, start.astype(np.int32)[None], Table((0,) * RECORDS)
+        nodes = policy[0] if plan.prioritized else None
+        call.run("append_items", nodes, *policy[1:], *ring, *new, count, given)
+        changed = call.results(*policy, rows)
         cursor = ((start + np.uint32(count % plan.capacity)) % capacity).astype(np.int32)
         added = min(count, plan.capacity)
         return self._with(*changed, cursor, jnp.minimum(arrays.size, plan.capacity - added) + added)
@@ -212,12 +220,13 @@ class ReplayBuffer(Pytree):
         if stratified and not plan.prioritized:
             raise no_priorities("stratified=True")
         strata = width if stratified or (stratified is None and plan.prioritized) else 0
-        call = Call(
-            self._static.platform, "draw_items", shape, strata, bound=MOST_EXPONENT, fields=plan.items.copied
-        )
-        operands = *arrays[:4], words, beta_of(beta), call.plan()
-        indices, weights, stamps, *fields = compute(call, [np.int64, np.float32, np.int32], *operands)
-        return Batch(indices, weights, stamps, plan.items.build(shape, fields))
+        (call, policy), count = self._call(shape, arrays), math.prod(shape)
+        draw = [call.empty(count, dtype) for dtype in (np.int64, np.float32, np.int32)]
+        call.run("keyed_draw_slots", *policy, words, strata, beta_of(beta), MOST_EXPONENT, *draw)
+        parts = [Part(field, 0, shape) for field in plan.items.copied]
+        results = call.results(*draw, *call.gather(call.hold(arrays.rows), draw[0], parts))
+        indices, weights, stamps = (result.reshape(shape) for result in results[:3])
+        return Batch(indices, weights, stamps, plan.items.build(shape, results[3:]))
 
     def update(self, batch: Draw | ArrayLike, priorities: ArrayLike) -> ReplayBuffer:
         """Return the buffer with new priorities for drawn slots, skipping those that were rewritten since.
@@ -229,7 +238,7 @@ class ReplayBuffer(Pytree):
                 rewritten slots.
             priorities: Non-negative numbers, such as `abs(td_error)`: one for each index, or one for all.
         """
-        arrays, drawn = self._parts(), []
+        arrays, drawn = self._parts(), None
         if not self._static.plan.prioritized:
             raise no_priorities("update")
         shape, indices = indices_of(batch.indices if isinstance(batch, Draw) else batch)
@@ -239,9 +248,10 @@ class ReplayBuffer(Pytree):
             stamps = host_integers(batch.stamps, "stamps") if stamps is None else stamps
             if stamps.shape != shape:
                 raise ValueError(f"batch.stamps has shape {stamps.shape} but batch.indices has {shape}.")
-            drawn = [stamps.astype(np.int32).ravel()]
+            drawn = stamps.astype(np.int32).ravel()
             # A loss on a batch from an empty buffer may well be NaN, and `vmap` computes it under any `cond`.
             numbers = values.reshape(stamps.size, 2 if values.dtype == np.uint32 else 1)
-            values = jnp.where(drawn[0][:, None] == 0, 0, numbers).ravel()
-        call = self._write_call("update_slots", shape, bool(drawn))
-        return self._with(*change(call, arrays[:2], arrays.stamps, indices, values, *drawn))
+            values = jnp.where(drawn[:, None] == 0, 0, numbers).ravel()
+        call, policy = self._call(shape, arrays)
+        call.run("update_slots", *policy, indices, drawn, values)
+        return self._with(*call.results(*policy[:2]))

@@ -1,131 +1,134 @@
-"""One call of a kernel from a JAX program, on the platform that the object was built for."""
+"""Calling kernels by name from JAX code. Their annotations say what is read, written and converted."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from ..._buffers.gather import round_up
+from ..._buffers.gather import Part, round_up
 from ..._devices.fields import Field
-from ...kernels.cpu.xla import PLAN_WORDS
-from ...kernels.cuda.xla import Settings
-from . import _cpu, _cuda
-from ._inputs import KINDS, as_pairs
+from ...kernels.cpu import KERNELS
+from ...kernels.shared.signatures import Parameter, parameters_of
+from ._inputs import as_pairs
+from ._lanes import run_program
+from ._program import Array, Columns, Entries, Memory, Program, Step, Table
 
-Kind = tuple[tuple[int, ...], np.dtype]  # The shape and dtype that a result has for each entry.
-
-
-class Call(NamedTuple):
-    """What is known of a call while it is traced. `kernels.cpu.xla` has the functions, by `name`."""
-
-    platform: str
-    name: str
-    shape: tuple[int, ...]  # Of its entries: the indices, the values or the draws.
-    option: int = 0
-    limit: int = 0
-    bound: float = 0.0
-    values_name: str = "values"
-    fields: tuple[Field, ...] = ()  # A buffer's, if it copies them.
-    width: int = 0  # That of their packed row.
-
-    def starts(self) -> tuple[int, ...]:
-        """Return where a gather into one allocation puts each field, and then where that ends."""
-        sizes = (round_up(math.prod(self.shape) * field.size) for field in self.fields)
-        return tuple(itertools.accumulate(sizes, initial=0))
-
-    def plan(self) -> np.ndarray:
-        """Return the plan of that gather."""
-        columns = [
-            (field.at, field.size, 0, math.prod(self.shape), start, field.stride)
-            for field, start in zip(self.fields, self.starts(), strict=False)
-        ]
-        return as_pairs(np.array(columns, np.int64))
-
-    def words(self) -> np.ndarray:
-        bound, name = (
-            np.float64(self.bound).view(np.int64),
-            [kind.name for kind in KINDS].index(self.values_name),
-        )
-        words = math.prod(self.shape), self.option, self.limit, bound, name, len(self.fields)
-        return as_pairs(np.array([*words, len(self.shape), *self.shape], np.int64))
+_BYTES = np.dtype(np.uint8)
+_parameters = functools.cache(lambda kernel: parameters_of(KERNELS[kernel].function))
 
 
-def check_platform(built: str, platforms: Sequence[str]) -> None:
-    """A GPU's kernels do not keep up the running sums that the CPU's read, so a state cannot just move."""
-    for platform in platforms:
-        if platform != built:
-            raise ValueError(
-                f'This object was built for "{built}", but the computation runs on "{platform}". Move it '
-                'with from_state_dict(obj.state_dict(), device=...), which takes "cpu" and "cuda".'
-            )
+class Call:
+    """Notes calls of kernels, which `results` then makes one call of XLA's. A fault stops it there."""
 
+    def __init__(self, platform: str, entries: Entries | None = None) -> None:
+        self._platform, self._entries = platform, entries or Entries()
+        self._arrays: list[Memory] = []
+        self._operands: list[jax.Array | np.ndarray] = []
+        self._steps: list[Step] = []
 
-def _lower_settings(context: mlir.LoweringRuleContext, *, call: Call) -> list[object]:
-    check_platform(call.platform, context.module_context.platforms)
-    return [mlir.ir_constant(call.words())]
+    def _new(self, length: int, dtype: Any, given: bool) -> Array:
+        self._arrays.append(Memory(length, np.dtype(dtype), given, not given))
+        return Array(len(self._arrays) - 1, np.dtype(dtype))
 
+    def empty(self, length: int, dtype: Any) -> Array:
+        """Return an array for a kernel to fill. It may have 64 bits whether or not x64 is on."""
+        if jax.dtypes.canonicalize_dtype(dtype) == dtype:
+            return self._new(length, dtype, False)
+        return self._new(2 * length, np.uint32, False)._replace(dtype=np.dtype(dtype))
 
-# The settings are a constant, but only a primitive gets to hear which platform a program is compiled for.
-_settings = Primitive("arraysample_settings")
-_settings.def_impl(lambda *, call: jnp.asarray(call.words()))
-_settings.def_abstract_eval(lambda *, call: jax.core.ShapedArray(call.words().shape, np.uint32))
-mlir.register_lowering(_settings, _lower_settings)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(call: Call, changed: int, kinds: tuple[Kind, ...], *operands: jax.Array) -> list[jax.Array]:
-    count = math.prod(call.shape)
-    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in operands[:changed]]
-    results += [jax.ShapeDtypeStruct((count * math.prod(shape),), dtype) for shape, dtype in kinds]
-    options = {
-        # What is only read can be shared among the lanes of a `vmap`; what is written cannot.
-        "vmap_method": "broadcast_all" if changed else "expand_dims",
-        "input_output_aliases": {number + 1: number for number in range(changed)},
-    }
-    if call.platform == "cpu":
-        scratch = jax.ShapeDtypeStruct((2 * (2 * count + 1 + PLAN_WORDS * len(call.fields)),), np.uint32)
-        function = jax.ffi.ffi_call(_cpu.target(call.name), [*results, scratch], **options)
-    else:
-        stager = functools.partial(_cuda.stager, call.fields, call.width)
-        settings = Settings(count, call.option, call.limit, call.bound, call.starts(), stager)
-        function = buffer_callback(functools.partial(_cuda.launch, call.name, settings), results, **options)
-    return function(_settings.bind(call=call), *map(jax.lax.stop_gradient, operands))[: len(results)]
-
-
-def _raising_alike(*arguments: object) -> list[jax.Array]:
-    """`_run`. Once JAX has cached a short program, it raises a handler's error as a ValueError instead."""
-    try:
+    def hold(self, flat: jax.Array | np.ndarray) -> Array:
+        """Return an operand as an array that several kernels can share, and `results` can give back."""
         # JAX may read a NumPy array in place, after the caller has gone on to reuse it.
-        return _run(*(each.copy() if isinstance(each, np.ndarray) else each for each in arguments))
-    except ValueError as error:
-        if str(error).startswith("INVALID_ARGUMENT"):
-            raise jax.errors.JaxRuntimeError(str(error)) from None
-        raise
+        self._operands.append(flat.copy() if isinstance(flat, np.ndarray) else flat)
+        return self._new(flat.size, flat.dtype, True)
 
+    def wide(self, flat: jax.Array | np.ndarray) -> Array:
+        """`hold` for indices or values, which come with 32 bits, with 64, or as pairs of uint32."""
+        if flat.dtype not in (np.int32, np.float32):
+            return self.hold(flat)
+        wide = self.empty(flat.size, f"{flat.dtype.kind}8")
+        self.run(f"widen_{flat.dtype}", self.hold(flat), wide)
+        return wide
 
-def change(call: Call, state: Sequence[jax.Array], *operands: jax.Array) -> Sequence[jax.Array]:
-    """Return `state` after a call that writes it. XLA does that in place if nothing needs the old one."""
-    return _raising_alike(call, len(state), (), *state, *operands) if math.prod(call.shape) else state
+    def run(self, kernel: str, *arguments: Any) -> None:
+        """Note a call. A flat array of JAX's or NumPy's is held first, and None is an empty one."""
+        pairs = zip(_parameters(kernel), arguments, strict=True)
+        step = Step(kernel, tuple(self._argument(*pair) for pair in pairs))
+        self._steps.append(step)
 
+    def _argument(self, parameter: Parameter, given: Any) -> Any:
+        if isinstance(given, (jax.Array, np.ndarray)):
+            given = self.hold(given) if parameter.dtype in (given.dtype, "uint8") else self.wide(given)
+        if given is None:
+            return Array(None, np.dtype(parameter.dtype))
+        if not isinstance(given, Array):
+            return given if parameter.is_array else np.dtype(parameter.dtype).type(given).item()
+        if given.dtype not in (parameter.dtype, np.uint32) and parameter.dtype != "uint8":
+            raise TypeError(f"A kernel takes {parameter.name} as {parameter.dtype}, not as {given.dtype}.")
+        if parameter.mutable:
+            self._arrays[given.number] = self._arrays[given.number]._replace(written=True)
+        return given._replace(dtype=np.dtype(parameter.dtype))
 
-def compute(call: Call, dtypes: Sequence[type], *operands: jax.Array) -> list[jax.Array]:
-    """Return the results of a call that only reads: one of each dtype, and then the call's fields.
+    def columns(self, fields: Sequence[Field], width: int, flats: Sequence[Any]) -> tuple[Any, Any]:
+        """Return the `source` and `plan` with which a kernel stores new values of some fields."""
+        arrays = list(map(self.hold, flats))
+        if self._platform == "cuda":
+            return tuple(zip(arrays, (field.size for field in fields), strict=True)), Columns(
+                tuple(fields), width
+            )
+        words: list[int | Array] = []
+        for field, array in zip(fields, arrays, strict=True):
+            words += field.at, field.stride, field.size, array, field.size, 0
+        return None, Table(tuple(words))
 
-    Without x64 they have 32 bits.
-    """
-    kinds: list[Kind] = [((), jax.dtypes.canonicalize_dtype(dtype)) for dtype in dtypes]
-    kinds += [(field.shape, field.dtype) for field in call.fields]
-    if not math.prod(call.shape):
-        return [jnp.zeros(call.shape + shape, dtype) for shape, dtype in kinds]
-    results = _raising_alike(call, 0, tuple(kinds), *operands)
-    return [result.reshape(call.shape + shape) for result, (shape, _) in zip(results, kinds, strict=True)]
+    def gather(self, rows: Array, slots: Array, parts: Sequence[Part]) -> list[Array]:
+        """Return each part of a ring as an array of its own."""
+        outs, starts, size = [], [], 0
+        words: list[int | Array] = []
+        for field, first, shape in parts:
+            outs.append(self.empty(math.prod(shape + field.shape), field.dtype))
+            starts.append(size)
+            # In an `out` that begins at 0, a column's start is an address.
+            start = outs[-1] if self._platform == "cpu" else size
+            words += field.at, field.size, first, math.prod(shape), start, field.stride
+            size += round_up(math.prod(shape) * field.size)
+        if self._platform == "cpu":
+            self.run("gather", rows, slots, Table(tuple(words)), None)
+        elif parts:
+            gathered = self.empty(size, _BYTES)
+            self.run("gather", rows, slots, as_pairs(np.array(words, np.int64)), gathered)
+            for out, start in zip(outs, starts, strict=True):
+                self._steps.append(Step("copy_into", (gathered, out._replace(dtype=_BYTES), start)))
+        return outs
+
+    def _narrowed(self, wide: Array) -> Array:
+        dtype = jax.dtypes.canonicalize_dtype(wide.dtype)
+        if dtype == wide.dtype:
+            return wide
+        narrow = self.empty(self._arrays[wide.number].length // 2, dtype)
+        self.run(f"narrow_{wide.dtype}", wide, narrow)
+        return narrow
+
+    def results(self, *arrays: Array) -> list[jax.Array]:
+        """Make the calls, and return some arrays as they are afterwards. Without x64 they have 32 bits.
+
+        What is written is changed in place, if nothing needs it as it was.
+        """
+        numbers = [self._narrowed(array).number for array in arrays]
+        program = Program(self._platform, self._entries, tuple(self._arrays), tuple(self._steps))
+        found = dict(zip(program.operands(), self._operands, strict=True))
+        if math.prod(self._entries.shape):
+            found.update(zip(program.results(), run_program(program, self._operands), strict=True))
+        return [found[n] if n in found else jnp.zeros(*self._arrays[n][:2]) for n in numbers]
+
+    def compute(self, dtype: type, kernel: str, *arguments: Any) -> jax.Array:
+        """End with a kernel whose last array has a number for each entry, and return that."""
+        out = self.empty(math.prod(self._entries.shape), dtype)
+        self.run(kernel, *arguments, out)
+        return self.results(out)[0].reshape(self._entries.shape)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from ..._arrays.ops import Ops
 from ..._devices.cuda.driver import Driver, Raw
 from ..._devices.cuda.faults import late_error
 from ..._devices.cuda.rows import RowStager
-from ..._devices.fields import Field
-from ...kernels.cuda import xla
+from ...kernels import cuda
+from ...kernels.cuda import keyed
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.shared.layout import BAD_RANGE
 from ._inputs import beta_error
+from ._program import Array, Columns, Program, Table
 
 _lock = threading.RLock()
 # By ordinal. A result that is only read has nowhere to keep a fault, so all objects on a GPU share a report.
@@ -58,25 +59,37 @@ def _launching(ordinal: int, stream: int) -> Iterator[Launcher]:
                 driver.end()
 
 
-def stager(fields: Sequence[Field], width: int, driver: Driver) -> RowStager:
-    as_bytes = [field._replace(shape=(field.size,), dtype=np.dtype(np.uint8)) for field in fields]
-    return RowStager(driver, {}, as_bytes, width)
+def _argument(driver: Driver, arrays: Mapping[int, Raw], given: Any) -> Any:
+    """Return a step's argument as the functions of `kernels.cuda` take it."""
+    if isinstance(given, Array):
+        return (
+            driver.empty(0, given.dtype) if given.number is None else arrays[given.number].view(given.dtype)
+        )
+    if isinstance(given, Table):
+        return np.array(given.words, np.int64)
+    if isinstance(given, Columns):
+        fields = [field._replace(shape=(field.size,), dtype=np.dtype(np.uint8)) for field in given.fields]
+        return RowStager(driver, {}, fields, given.width)
+    if isinstance(given, tuple):
+        return [arrays[array.number].view(np.uint8).reshape(-1, size) for array, size in given]
+    return given
 
 
 def _lane_of(array: Raw, lane: tuple[int, ...]) -> Raw:
     return array[tuple(at if length > 1 else 0 for at, length in zip(lane, array.shape, strict=False))]
 
 
-def launch(
-    name: str, settings: xla.Settings, context: Context, results: Sequence[Buffer], *operands: Buffer
-) -> None:
-    """Run a function of `kernels.cuda.xla` on each lane. The first operand is `settings` on the device."""
+def launch(program: Program, context: Context, results: Sequence[Buffer], *operands: Buffer) -> None:
+    """Run a program on each lane. The first operand and the first result are only for the CPU."""
     with _launching(results[0].__dlpack_device__()[1], context.stream) as launcher:
+        driver, numbers = launcher.driver, program.operands() + program.results()
         # With another GPU selected, CuPy would copy these.
-        given, out = (list(map(launcher.driver.cupy.asarray, side)) for side in (operands[1:], results))
-        for lane in np.ndindex(out[0].shape[:-1]):
-            arrays = ([_lane_of(array, lane) for array in side] for side in (given, out))
-            getattr(xla, name)(launcher, settings, *arrays)
+        whole = dict(zip(numbers, map(driver.cupy.asarray, [*operands[1:], *results[1:]]), strict=True))
+        for lane in np.ndindex(whole[numbers[-1]].shape[:-1]):
+            arrays = {number: _lane_of(array, lane) for number, array in whole.items()}
+            for kernel, arguments in program.steps:
+                function = getattr(keyed, kernel, None) or getattr(cuda, kernel)
+                function(launcher, *(_argument(driver, arrays, given) for given in arguments))
 
 
 def check() -> None:

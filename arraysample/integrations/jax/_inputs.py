@@ -15,18 +15,12 @@ import numpy as np
 from ..._arrays.frameworks import ArrayLike
 from ..._checks.arguments import Size, real_number, shape_of
 from ..._checks.inputs import (
-    PREFIX_SUMS,
-    PRIORITIES,
     check_integer_dtype,
     check_real_dtype,
     host_floats,
     host_integers,
-    weight_bounds,
 )
 from ..._samplers.policies import MOST_EXPONENT
-
-# What a call's values may be, for the words of an error. The kernel gives the upper bound.
-KINDS = (weight_bounds("values", 1), weight_bounds("weights", 1), PRIORITIES, PREFIX_SUMS)
 
 
 class Operand(NamedTuple):

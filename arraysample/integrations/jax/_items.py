@@ -144,6 +144,8 @@ class Items:
         """Return items of this leading shape from their `copied` fields."""
         remaining = iter(copied)
         return self.structure.build(
-            next(remaining).view(field.dtype) if field.size else jnp.zeros(shape + field.shape, field.dtype)
+            (next(remaining).view(field.dtype) if field.size else jnp.zeros(0, field.dtype)).reshape(
+                shape + field.shape
+            )
             for field in self.fields
         )

@@ -73,7 +73,7 @@ def within_plan(meta: jax.Array, planned: bytes) -> jax.Array:
     low, high = (np.frombuffer(planned, np.int64).copy() for _ in range(2))
     moving = [TOP, SERIAL, USED, NONZERO]
     low[moving], high[moving] = 0, (-1, LAST_SERIAL, high[CAPACITY], -1)
-    return jax.lax.clamp(as_pairs(low), meta, as_pairs(high))
+    return jnp.clip(meta, as_pairs(low), as_pairs(high))
 
 
 class Static(NamedTuple):

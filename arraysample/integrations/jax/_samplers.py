@@ -10,10 +10,10 @@ import numpy as np
 
 from ..._arrays.frameworks import ArrayLike
 from ..._checks.arguments import Integer, Size, item_count
-from ..._checks.inputs import weight_bounds
+from ..._checks.inputs import PREFIX_SUMS, weight_bounds
 from ..._samplers import alias, trees
 from ...kernels.shared.layout import DEPTH, NONZERO, OFFSETS, SUM, plan_tree
-from ._calls import Call, change, compute
+from ._calls import Call
 from ._inputs import (
     Operand,
     as_pairs,
@@ -25,6 +25,7 @@ from ._inputs import (
     key_of,
     values_for,
 )
+from ._program import Entries
 from ._pytree import Device, Place, Pytree, find_place, within_plan, zeros
 
 
@@ -95,13 +96,15 @@ class SumTree(Pytree):
         return indices_of(np.arange(*indices.indices(len(self))) if type(indices) is slice else indices)
 
     def _written(self, indices: Operand, values: jax.Array | np.ndarray, name: str) -> SumTree:
-        high = weight_bounds(name, len(self)).high
-        call = Call(self._static.platform, "write", indices.shape, 0, len(self), high, name)
-        return self._with(*change(call, self._tree(), indices.flat, values))
+        bounds = weight_bounds(name, len(self))
+        call = Call(self._static.platform, Entries(indices.shape, len(self), bounds))
+        tree = list(map(call.hold, self._tree()))
+        call.run("write", *tree, indices.flat, values, 0.0, bounds.high)
+        return self._with(*call.results(*tree))
 
     def _read(self, indices: Operand, limit: int) -> jax.Array:
-        call = Call(self._static.platform, "read", indices.shape, limit=limit)
-        return compute(call, [np.float64], self._arrays()[0], indices.flat)[0]
+        call = Call(self._static.platform, Entries(indices.shape, limit))
+        return call.compute(np.float64, "read", self._arrays()[0], limit, -1, indices.flat)
 
     def __len__(self) -> int:
         return self._static.plan.capacity
@@ -138,9 +141,11 @@ class SumTree(Pytree):
             prefix_sums: Numbers from 0 to `total`, of any shape. The result has that shape.
         """
         shape, flat = floats_of(prefix_sums, "prefix_sums")
-        rounded = flat.dtype == np.float32 or not jax.config.jax_enable_x64
-        call = Call(self._static.platform, "search", shape, int(rounded), values_name="prefix_sums")
-        return compute(call, [np.int64], *self._tree(), flat)[0]
+        call = Call(self._static.platform, Entries(shape, bounds=PREFIX_SUMS))
+        arrays = *map(call.hold, self._tree()), call.wide(flat)
+        if flat.dtype == np.float32 or not jax.config.jax_enable_x64:
+            call.run("unround_total", *arrays)
+        return call.compute(np.int64, "search", *arrays)
 
     def sample(self, key: jax.Array, size: Size, stratified: bool = False) -> jax.Array:
         """Draw items with replacement, in proportion to their weights. Some weight must be above 0.
@@ -151,8 +156,8 @@ class SumTree(Pytree):
             stratified: Draw once from each of `size[-1]` equal slices of the total, in order.
         """
         words, (shape, width) = key_of(key), draws_of(size)
-        call = Call(self._static.platform, "sample", shape, width if stratified else 0)
-        return compute(call, [np.int64], *self._tree(), words)[0]
+        call = Call(self._static.platform, Entries(shape))
+        return call.compute(np.int64, "keyed_sample", *self._tree(), words, width if stratified else 0)
 
 
 class AliasSampler(Pytree):
@@ -197,5 +202,5 @@ class AliasSampler(Pytree):
             size: How many to draw, or a shape. It cannot be traced.
         """
         words, (shape, _) = key_of(key), draws_of(size)
-        call = Call(self._static.platform, "sample_alias", shape, limit=len(self))
-        return compute(call, [np.int64], self._arrays()[0], words)[0]
+        call = Call(self._static.platform, Entries(shape))
+        return call.compute(np.int64, "keyed_alias", self._arrays()[0], words)
