@@ -49,6 +49,11 @@ def find_ops(value: object) -> Ops | None:
     return _by_type.setdefault(cls, found) if len(_by_type) < _MOST_TYPES else found
 
 
+def treat_as(cls: type, ops: Ops) -> None:
+    """Have a class of ours pass for a framework's arrays."""
+    _by_type[cls] = ops
+
+
 def ops_of(value: object) -> Ops:
     """Return the operations of an array's framework, and NumPy's for what is no array."""
     return find_ops(value) or NUMPY

@@ -62,7 +62,7 @@ def draw_slots(
         gpu.driver.apply(IMPORTANCE_WEIGHTS.kernel, indices, nodes, gpu.status, beta, weights)
     elif count:
         gpu.driver.launch("draw_slots", 1, one_block(count), arguments)
-    return OK
+    return gpu.draw_outcome(meta, stream, count)
 
 
 def draw_uniform(
@@ -77,7 +77,7 @@ def draw_uniform(
     if indices.size:
         draws = (*take_draws(stream, indices.size), indices.size, indices, weights, drawn)
         gpu.spread("draw_uniform", indices.size, meta, stamps, *draws, *gpu.new_call("draw_slots"))
-    return OK
+    return gpu.draw_outcome(meta, stream, indices.size)
 
 
 def read_slots(

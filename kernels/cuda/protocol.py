@@ -3,7 +3,9 @@
 MAX_THREADS = 512  # In a block. The kernels are compiled to fit.
 
 # `status` is on the device.
-REJECTED = 0  # The ticket of the last call that was rejected. Tickets only rise.
+REJECTED = (
+    0  # The last rejected call's ticket, or 0 once the host has raised it. Until then no kernel writes.
+)
 LEAST = 1  # The bits of the least mass in a batch. They order as the floats do.
 STATUS_WORDS = 2
 
@@ -11,6 +13,9 @@ STATUS_WORDS = 2
 # LIMIT is the bound that VALUE broke; floats are given as their bits.
 TICKET, CODE, POSITION, VALUE, LIMIT = 0, 1, 2, 3, 4
 REPORT_WORDS = 5  # For BAD_CAST, LIMIT is the number of the field.
+
+# The parts of a dtype's code. Its digits are an integer's bits but the sign, or those of a float's fraction.
+SIZE_MASK, IS_FLOAT, BY_FLOAT32, DIGITS_SHIFT = 15, 16, 32, 6
 
 # What the write kernel does with each entry.
 SET, ADD, REMOVE, UPDATE = 0, 1, 2, 3

@@ -50,7 +50,7 @@ def sample(gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray, strata:
     if out.size:
         draws = (*take_draws(stream, out.size), strata, out.size, out)
         gpu.spread("sample", out.size, nodes, meta, *draws, *gpu.new_call("sample"))
-    return OK
+    return gpu.draw_outcome(meta, stream, out.size)
 
 
 def sample_one(gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray) -> int:

@@ -79,7 +79,7 @@ def frozen(value):
 
 def behaviour(obj):
     """The state, and then what a state leaves out: sums, counts, cursors and scratch."""
-    seen = [obj.state_dict(), len(obj)]
+    seen = [obj.state_dict() | {"family": None}, len(obj)]
     if hasattr(obj, "reduce"):
         obj[[1]] = 2
         seen.append(obj.reduce([0, 1], len(obj)))

@@ -12,9 +12,10 @@ import pytest
 
 from arraysample import MinTree, PrioritizedSampler, ReplayBuffer, SumTree, choice, convert
 from arraysample._devices.cuda import driver
+from tests.objects import SEEDED, build
 from tests.support.cuda import on_gpu
 from tests.support.emulator import KernelError, emulated_gpu
-from tests.support.helpers import run_python
+from tests.support.helpers import indices_of, run_python
 
 pytestmark = [pytest.mark.needs("cupy"), pytest.mark.emulator]
 
@@ -137,6 +138,7 @@ def test_graph_capture_is_refused_and_changes_nothing(cupy, torch):
 def test_with_torch_a_step_runs_on_its_stream_without_a_copy(gpu, cupy, torch):
     sampler = PrioritizedSampler(4, alpha=1, eps=0, device="cuda", framework="torch")
     sampler.add([0, 1])
+    sampler.sample(1)
     with torch.cuda.stream(cupy.cuda.Stream()):
         priorities = torch.tensor(np.array([1, 3], np.float32), requires_grad=True)
         counts = gpu.launches + 2, gpu.downloads
@@ -189,13 +191,104 @@ def test_a_borrowed_input_outlives_its_kernels(gpu, dtype):
     assert tree.total == 4
 
 
-def test_the_report_outlives_its_object_and_its_kernels(gpu):
+def test_the_report_outlives_its_kernels(gpu):
     tree = SumTree(4, device="cuda")
-    reference = weakref.ref(tree._backend._driver._pinned[0])
-    gpu.lagging = True
-    tree[on_gpu(np.array([9]))] = 1
+    reference = weakref.ref(
+        tree._backend.lock.launcher.report.obj, lambda _: behind.append(gpu.submitted - gpu.finished)
+    )
+    gpu.lagging, behind = True, []
+    tree[[1]] = 1
     del tree
-    assert_lives_until_the_gpu_is_done(gpu, reference)
+    assert reference() is None and behind == [0]
+
+
+def test_an_object_in_a_cycle_leaves_no_destroyed_event(gpu, cupy):
+    gpu.lagging = True
+    cycle = [SumTree(4, device="cuda")]
+    with cupy.cuda.Stream():
+        cycle[0][0] = 1
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert SumTree.from_weights([1, 2], device="cuda").total == 3
+    assert not driver._parked
+
+
+def test_an_event_that_a_finalizer_brings_back_is_caught(cupy):
+    class Parks:
+        def __del__(self):
+            parked.append(self.event)
+
+    parked, cycle = [], Parks()
+    cycle.event, cycle.itself = cupy.cuda.Event(disable_timing=True), cycle
+    del cycle
+    gc.collect()
+    with pytest.raises(KernelError, match="destroyed"):
+        _ = parked[0].done
+
+
+@pytest.mark.parametrize("kind", SEEDED)
+def test_an_object_on_another_gpu_opens_no_context_on_the_first(gpu, kind):
+    obj = build(kind, device="cuda:1")
+    obj.sample([0], 2) if kind == "RowSampler" else obj.sample(2)
+    obj.state_dict()
+    del obj
+    assert gpu.opened == {1} and gpu.get_context() == 0
+
+
+@pytest.mark.parametrize("framework", [None, "torch"])
+def test_a_step_records_no_event_while_the_stream_is_unchanged(gpu, cupy, torch, framework):
+    stream = cupy.cuda.Stream()
+    with stream, torch.cuda.stream(stream):
+        sampler = PrioritizedSampler(4, device="cuda", framework=framework)
+        sampler.add([0, 1])
+        sampler.update(sampler.sample(2), torch.tensor(np.ones(2)))
+    assert gpu.events == 0
+
+
+def prefetch(gpu, cupy, torch, draw):
+    """Draw on a side stream and read on the main one, as torch's manual has it. Then let the batch go."""
+    gpu.pooling = gpu.lagging = True
+    side, main = cupy.cuda.Stream(), torch.stream_in_use
+    for _ in range(3):
+        with torch.cuda.stream(side):
+            tensors = draw()
+            gpu.drain()
+            SumTree(1, device="cuda")  # Any call lets go of what was parked.
+        main.wait_event(side.record())
+        while tensors:
+            tensors[-1].record_stream(main)
+            tensors.pop().clone()
+
+
+@pytest.mark.parametrize("options", [{}, {"storage_device": "cpu"}])
+def test_torchs_usual_prefetch_is_safe(gpu, cupy, torch, options):
+    def draw():
+        batch = buffer.sample(4)
+        return [batch.indices, batch.weights, batch.stamps, *batch.data.values()]
+
+    buffer = ReplayBuffer(8, device="cuda", framework="torch", **options)
+    buffer.extend({"x": np.arange(8.0), "y": np.ones((8, 3), np.uint16)})
+    prefetch(gpu, cupy, torch, draw)
+
+
+def test_a_prefetch_from_cupys_pool_is_caught(gpu, cupy, torch):
+    def draw():
+        with torch.stream_in_use:
+            return [torch.from_dlpack(cupy.zeros(4))]
+
+    with pytest.raises(KernelError, match="two streams"):
+        prefetch(gpu, cupy, torch, draw)
+
+
+@pytest.mark.parametrize("kind", SEEDED)
+def test_tensors_from_torchs_allocator_hold_the_cpus_draws(torch, kind):
+    arguments = ([2, 0], 3) if kind == "RowSampler" else ((2, 3),)
+    drawn, expected = (
+        build(kind, **options).sample(*arguments)
+        for options in ({"device": "cuda", "framework": "torch"}, {})
+    )
+    assert torch.to_list(getattr(drawn, "indices", drawn)) == indices_of(expected).tolist()
 
 
 def test_memory_used_on_a_second_stream_outlives_its_kernels(gpu, cupy):
@@ -204,7 +297,7 @@ def test_memory_used_on_a_second_stream_outlives_its_kernels(gpu, cupy):
     gpu.lagging = True
     with cupy.cuda.Stream():
         tree[0] = 1
-    del tree
+    tree._state = None  # As `load_state_dict` lets go of it.
     assert_lives_until_the_gpu_is_done(gpu, reference)
 
 

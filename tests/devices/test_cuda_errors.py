@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pytest
 
@@ -13,11 +15,14 @@ from arraysample import (
     RowSampler,
     SumTree,
     TrajectoryBuffer,
+    convert,
 )
+from arraysample._arrays.casts import changed
+from arraysample._arrays.dtypes import as_dtype
 from arraysample.kernels.cuda.launcher import ONE_BLOCK
-from tests.support.cuda import assert_same_bits, on_gpu
+from tests.support.cuda import assert_same_bits, assert_same_on_both, on_gpu
 from tests.support.emulator import emulated_gpu
-from tests.support.helpers import refused
+from tests.support.helpers import host, refused, run_python
 
 pytestmark = [pytest.mark.needs("cupy"), pytest.mark.usefixtures("cuda")]
 
@@ -144,16 +149,35 @@ def test_bad_edits_and_final_rows_leave_a_buffer_as_it_was(count):
     assert buffer[:]["x"].get().tolist() == [9, 2, 3]
 
 
-def test_a_uniform_draw_from_a_cleared_buffer_is_harmless():
+def test_a_draw_from_a_cleared_buffer_raises_at_once():
     buffer = ReplayBuffer(4, prioritized=False, device="cuda")
     buffer.add({"x": 1})
+    buffer.sample(3)
     buffer.clear()
-    batch = buffer.sample(3)
-    with pytest.raises(ValueError, match=r"earlier call, sample\(\).*nothing to draw"):
-        buffer.check()
+    with pytest.raises(ValueError, match=r"^There is nothing to draw"):
+        buffer.sample(3)
     buffer.add({"x": 2})
-    buffer.write(batch, {"x": [7, 8, 9]})
-    assert not batch.weights.get().any() and buffer[:]["x"].get().tolist() == [2]
+    assert buffer[:]["x"].get().tolist() == [2]
+
+
+@pytest.mark.parametrize("count", [3, 2 * ONE_BLOCK])
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_a_warm_up_by_try_goes_as_on_the_cpu(count, prioritized):
+    def script(device, put):
+        buffer = TrajectoryBuffer(16, 1, {"x": range(4)}, prioritized=prioritized, device=device, seed=0)
+        for time in range(6):
+            buffer.add({"x": [time]}, [False])
+            try:
+                yield buffer.sample(count).data
+            except ValueError as error:
+                yield str(error)
+        tree = SumTree(4, device=device, seed=0)
+        with pytest.raises(ValueError, match=r"^There is nothing"):
+            tree.sample(count)
+        tree[:] = 1
+        yield tree.sample(count)
+
+    assert_same_on_both(script)
 
 
 def tree():
@@ -203,7 +227,8 @@ def test_a_bad_read_raises_at_once_from_the_host_and_later_from_the_gpu(make, ca
 @pytest.mark.parametrize("count", [5, 2 * ONE_BLOCK])
 def test_a_draw_from_nothing_is_in_bounds_and_harmless(count):
     sampler = PrioritizedSampler(9, eps=0, device="cuda")
-    sampler.add([0], [0.0])
+    sampler.add([0])
+    sampler.update(sampler.sample(1), 0.0)
     draw = sampler.sample(count)
     with pytest.raises(ValueError, match=r"earlier call, sample\(\).*nothing to draw"):
         sampler.check()
@@ -235,13 +260,97 @@ def test_the_next_call_that_sees_the_report_raises_and_does_nothing():
 
 
 @pytest.mark.emulator
-def test_a_gpu_that_is_behind_reports_the_first_fault_and_runs_the_good_calls():
+def test_a_gpu_that_is_behind_reports_the_first_fault_and_drops_the_later_changes():
     with emulated_gpu() as gpu:
-        weights = tree()
+        weights, other = tree(), tree()
         gpu.lagging = True
+        weights[2] = 4
         weights[on_gpu(np.array([5]))] = 1
-        weights[1] = 10
+        weights[1] = other[1] = 10
+        weights.reduce(0, 1)
+        weights[np.zeros(2 * ONE_BLOCK, int)] = 7
         weights[0] = on_gpu(np.array(np.nan))
-        with pytest.raises(IndexError, match=r"indices\[0\] is 5"):
+        with pytest.raises(IndexError, match=r"indices\[0\] is 5.* dropped 3 later changes"):
             _ = weights.total
-        assert weights.total == 13
+        assert (weights.total, other.total) == (5, 13)
+        weights[1] = 10
+        assert weights.total == 15
+
+
+@pytest.mark.emulator
+def test_a_refused_step_does_not_join_two_episodes():
+    with emulated_gpu() as gpu:
+        buffer = TrajectoryBuffer(16, 1, {"t": [0, 1]}, dtypes={"x": "float16"}, device="cuda", seed=0)
+        buffer.add({"t": [10], "x": [0]}, [False])
+        gpu.lagging = True
+        for time in (11, 12, 20, 21, 22):
+            buffer.add(on_gpu({"t": [time], "x": [1e9 * (time == 12)]}), on_gpu([time % 10 == 2]))
+        with pytest.raises(ValueError, match=r"would not survive.* dropped 3 later changes"):
+            buffer.check()
+        assert buffer[:]["t"].tolist() == [10, 11]
+
+
+def test_a_refusal_in_the_last_call_is_reported_when_the_object_is_dropped():
+    weights = tree()
+    weights[on_gpu(np.array([5]))] = 1
+    with pytest.warns(RuntimeWarning, match=r"earlier call.*indices\[0\] is 5"):
+        del weights
+
+
+@pytest.mark.emulator
+def test_a_refusal_in_the_last_call_is_reported_at_exit():
+    script = """
+import sys, cupy
+from arraysample import SumTree
+from tests.support.emulator import emulated_gpu
+sys.stderr, context = sys.stdout, emulated_gpu()
+context.__enter__().lagging = True
+tree = SumTree(2, device="cuda")
+tree[cupy.asarray([5])] = 1
+print("the end")
+"""
+    assert re.search(r"the end\n.*RuntimeWarning.*indices\[0\] is 5", run_python("-c", script))
+
+
+CAST_DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64"
+
+
+def awkward_values(dtype):
+    """Random bits, and the neighbours of the powers of two and of ties between floats."""
+    rng = np.random.default_rng(0)
+    if dtype.kind == "b":
+        return np.array([False, True])
+    noise = rng.integers(256, size=200 * dtype.itemsize, dtype=np.uint8).view(dtype)
+    if dtype.kind in "iu":
+        near = [
+            2**power + (2**power >> tie) + step
+            for power in range(65)
+            for tie in (8, 24, 53, 99)
+            for step in (-1, 0, 1)
+        ]
+        limits = np.iinfo(dtype)
+        return np.append(
+            noise, np.array([n for n in near + [-n for n in near] if limits.min <= n <= limits.max], dtype)
+        )
+    powers = np.ldexp(1.0, np.r_[-151:-120, -27:18, 31, 32, 63, 64, 127, 128])[:, None]
+    ties = np.array([0, *(sign * 2.0**-bits for bits in (8, 9, 11, 12, 24, 25) for sign in (-1, 1))])
+    near = (powers * (1 + np.concatenate([ties, ties + 2.0**-40, ties - 2.0**-40]))).ravel()
+    return np.concatenate([noise, np.r_[near, -near, 0.0, -0.0, np.inf, -np.inf, np.nan].astype(dtype)])
+
+
+@pytest.mark.needs("ml_dtypes")
+@pytest.mark.parametrize("given", CAST_DTYPES.split())
+@np.errstate(all="ignore")
+def test_every_cast_gives_the_cpus_bits_and_refusals(given):
+    values = awkward_values(as_dtype(given))
+    for stored in map(as_dtype, CAST_DTYPES.split()):
+        lost = changed(values, stored)
+        buffer = ReplayBuffer(len(values), {"x": stored}, device="cuda")
+        buffer.extend({"x": convert(values[~lost].repeat(2), "cupy")[::2]})
+        got, expected = host(buffer[:]["x"]), values[~lost].astype(stored)
+        numbers = expected == expected
+        assert got[numbers].tobytes() == expected[numbers].tobytes() and np.isnan(got[~numbers]).all()
+        sizes = abs(values[lost].astype(float))
+        for value in values[lost][np.argsort(sizes)[[0, 1, -1] if len(sizes) > 1 else []]]:
+            with refused(buffer, ValueError, "would not survive"):
+                buffer.extend({"x": convert(np.array([value]), "cupy")})

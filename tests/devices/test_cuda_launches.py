@@ -83,7 +83,7 @@ def test_replay_buffer(gpu):
 def test_a_cast_that_needs_checking_does_not_wait(gpu):
     buffer = ReplayBuffer(1000, {"reward": np.float32, "action": np.uint8}, device="cuda")
     items = steps(64)
-    assert launches_of(gpu, lambda: buffer.extend(items)) == len(items) + 5
+    assert launches_of(gpu, lambda: buffer.extend(items)) == len(items) + 4
 
 
 def test_trajectory_buffer(gpu):

@@ -91,7 +91,10 @@ class TorchOps(Ops):
         return self.module.cuda.is_available()
 
     def stream(self, ordinal: int) -> int:
-        return self.module.cuda.current_stream(ordinal).cuda_stream
+        try:
+            return self.module._C._cuda_getCurrentRawStream(ordinal)
+        except AttributeError:  # That name is private, but takes a thirtieth of the time.
+            return self.module.cuda.current_stream(ordinal).cuda_stream
 
     def is_capturing(self) -> bool:
         cuda = getattr(sys.modules.get(self.name), "cuda", None)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import sys
-import threading
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
+from threading import get_ident
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -17,7 +19,7 @@ from ..._arrays.dtypes import DType, name_of
 from ..._arrays.frameworks import Array, ArrayLike, Framework, ops_for, ops_of
 from ..._arrays.interop import hand_over, share_gpu_memory
 from ..._arrays.native import without_small_floats
-from ..._arrays.ops import CUPY
+from ..._arrays.ops import CUPY, TORCH
 from ..._checks.inputs import (
     Bounds,
     check_indices,
@@ -33,9 +35,10 @@ from ...kernels import cuda
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.cuda.protocol import TICKET
 from ..fields import Field
-from .driver import Driver, Raw
+from .driver import SELECTED, Driver, Raw
 from .faults import late_error
 from .rows import RowStager, view
+from .tensors import Tensors, TorchArray, as_cupy
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
 # These can refuse an input for what is on the device, so with input from the host they wait to raise.
@@ -62,14 +65,14 @@ class _Lock:
         self._entered: dict[int, FrameType] = {}  # By thread, including those that wait.
         self._selection: Any = None
         self.holder: int | None = None
+        self.cast_fields: dict[Field, int] = {}  # By the number that a kernel reports.
         with driver.select():
             driver.begin()
-            self.launcher = Launcher(driver)
+            self.launcher = Launcher(driver, partial(late_error, fields=self.cast_fields))
             driver.end()
-        self.cast_fields: dict[Field, int] = {}  # By the number that a kernel reports.
 
     def __enter__(self) -> None:
-        thread, caller = threading.get_ident(), sys._getframe(1)
+        thread, caller = get_ident(), sys._getframe(1)
         if thread in self._entered:
             outer, frame = self._entered[thread], caller.f_back
             while frame is not None and frame is not outer:
@@ -82,17 +85,18 @@ class _Lock:
             self._entered[thread] = caller
             self._lock.acquire()
             selection = self._driver.select()
-            selection.__enter__()
+            if selection is not SELECTED:
+                selection.__enter__()
             self._selection, self.holder = selection, thread
             self._driver.begin()
             if self.launcher.report[TICKET]:
-                self.check()
+                self.launcher.check()
         except BaseException:
             self._leave(thread)
             raise
 
     def __exit__(self, *exception: object) -> None:
-        thread = threading.get_ident()
+        thread = get_ident()
         if self._entered.get(thread) is not sys._getframe(1):
             return self._lock.release()
         try:
@@ -108,23 +112,31 @@ class _Lock:
                 self._driver.end()
             finally:
                 self.holder = None
-                self._selection.__exit__(None, None, None)
-        with contextlib.suppress(RuntimeError):  # An inner entry may have been kept from leaving too.
-            while True:
-                self._lock.release()
+                if self._selection is not SELECTED:
+                    self._selection.__exit__(None, None, None)
+        # An inner entry may have been kept from leaving too.
+        while self._lock._is_owned():  # type: ignore[attr-defined]
+            self._lock.release()
         self._entered.pop(thread, None)
 
-    def check(self) -> None:
-        fault = self.launcher.take_fault()
-        if fault:
-            raise late_error(fault, list(self.cast_fields))
+
+def _report_at_end(launcher: Launcher, fields: Mapping[Field, int], process: int) -> None:
+    """Warn of a rejection that no call is left to raise. Until then this keeps the report's memory."""
+    if not launcher.unchecked or process != PID[0]:
+        return
+    if launcher.driver.is_capturing():  # A wait would spoil the capture.
+        atexit.register(_report_at_end, launcher, fields, process)
+        return
+    launcher.driver.finish()
+    if fault := launcher.reported():
+        warnings.warn(f"{late_error(fault, fields)} Call check() to have this raised.", RuntimeWarning, 3)
 
 
 def _wait_if_from_host(
     launcher: Launcher, uploads: Mapping[int, Raw], function: Callable[..., int], *arguments: Any
 ) -> int:
     fault = function(launcher, *arguments)
-    from_host = any(ops_of(array) is CUPY and array.data.ptr in uploads for array in arguments)
+    from_host = uploads and any(ops_of(array) is CUPY and array.data.ptr in uploads for array in arguments)
     return launcher.outcome() if from_host else fault
 
 
@@ -140,7 +152,9 @@ class CudaBackend:
         self._uploads: weakref.WeakValueDictionary[int, Raw] = weakref.WeakValueDictionary()
         self.device = f"cuda:{self._driver.ordinal}"
         self.lock: Any = _Lock(self._driver)
-        launcher = self.lock.launcher
+        self._launcher = launcher = self.lock.launcher
+        weakref.finalize(self, _report_at_end, launcher, self.lock.cast_fields, PID[0])
+        self._tensors = Tensors(self._driver.ordinal) if self._driver.owner is TORCH else None
         functions = {name: partial(getattr(cuda, name), launcher) for name in cuda.__all__}
         for name in _CHECKED_ON_DEVICE:
             functions[name] = partial(_wait_if_from_host, launcher, self._uploads, getattr(cuda, name))
@@ -149,16 +163,19 @@ class CudaBackend:
         self.view: Callable[..., Raw] = view
 
     def _selected(self) -> contextlib.AbstractContextManager[None]:
-        return _HELD if self.lock.holder == threading.get_ident() else self._driver.select()
+        return SELECTED if self.lock.holder == get_ident() else self._driver.select()
 
-    def _borrow(self, value: Any) -> Raw | None:
+    def _borrow(self, value: Any, prepare: Callable[[Any], Any] | None = None) -> Raw | None:
         """Return `value` without a copy if it is on this GPU. Anything else comes through the host."""
+        if self._tensors and (array := self._tensors.borrow(value)) is not None:
+            return array
         source = ops_of(value)
-        here = source.orders_streams and source.gpu_of(value) == self._driver.ordinal
-        return self._driver.borrow(value, source) if here else None
+        if not (source.orders_streams and source.gpu_of(value) == self._driver.ordinal):
+            return None
+        return self._driver.borrow(prepare(value) if prepare else value, source)
 
     def _contiguous(self, array: Raw, dtype: np.dtype) -> Raw:
-        if array.dtype == dtype and array.flags.c_contiguous:
+        if array.dtype == dtype and (type(array) is TorchArray or array.flags.c_contiguous):
             return array
         with self._selected():
             return array.astype(dtype, order="C")
@@ -179,11 +196,12 @@ class CudaBackend:
             array = host_integers(value, name)
             check_indices(array, name, limit, low)
             return self._upload_input(array)
-        check_integer_dtype(array.dtype, name)
+        if array.dtype is not _INT64:
+            check_integer_dtype(array.dtype, name)
         return self._contiguous(array, _INT64)
 
     def floats(self, value: ArrayLike, bounds: Bounds, to_write: bool = False) -> Raw:
-        array = self._borrow(without_small_floats(value))
+        array = self._borrow(value, without_small_floats)
         if array is None:
             array = host_floats(value, bounds.name)
             check_values(array, bounds)
@@ -196,14 +214,15 @@ class CudaBackend:
             return narrow
         with self._selected():
             wide = self._driver.empty(narrow.shape, _FLOAT64)
-            self.lock.launcher.spread("widen", wide.size, narrow, wide.size, wide)
+            self._launcher.spread("widen", wide.size, narrow, wide.size, wide)
             return wide
 
     def stamps(self, value: ArrayLike) -> Raw:
         array = self._borrow(value)
         if array is None:
             return self._upload(host_integers(value, "stamps").astype(_INT32))
-        check_integer_dtype(array.dtype, "stamps")
+        if array.dtype is not _INT32:
+            check_integer_dtype(array.dtype, "stamps")
         return self._contiguous(array, _INT32)
 
     def data(self, value: ArrayLike, name: str) -> Raw:
@@ -211,6 +230,8 @@ class CudaBackend:
         return host_array(value, name) if array is None else array
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Raw:
+        if self._tensors and (array := self._tensors.empty(shape, dtype)) is not None:
+            return array
         with self._selected():
             return self._driver.empty(shape, dtype)
 
@@ -221,7 +242,7 @@ class CudaBackend:
             return (self._driver.zeros if zeroed else self._driver.empty)(shape, dtype)
 
     def put(self, array: ArrayLike) -> Raw:
-        array = self.data(array, "array")
+        array = as_cupy(self.data(array, "array"))
         with self.lock:
             return (
                 self._upload(array) if isinstance(array, np.ndarray) else self._contiguous(array, array.dtype)
@@ -236,8 +257,8 @@ class CudaBackend:
     def item(self, array: Raw, index: int) -> Any:
         with self.lock:
             value = array[index : index + 1].get().item()
-            if self.lock.launcher.report[TICKET]:
-                self.lock.check()
+            if self._launcher.report[TICKET]:
+                self._launcher.check()
             return value
 
     def assign(self, target: Raw, source: Any) -> None:
@@ -245,17 +266,21 @@ class CudaBackend:
             self._driver.copy(target, self._upload(source) if isinstance(source, np.ndarray) else source)
 
     def export(self, array: Raw) -> Array:
+        if type(array) is TorchArray:
+            return array.tensor
         ops = self._ops
-        if ops is self._driver.owner:
-            return array if ops is CUPY else self._driver.to_owner(array)
+        if ops is CUPY:
+            return array
         with self._selected():
+            if self._tensors:  # `record_stream` protects only what torch has allocated.
+                return share_gpu_memory(array, ops).clone()
             if narrow := ops.narrows(name_of(array.dtype)):  # JAX would narrow it too, but more slowly.
                 array = array.astype(narrow)
             return share_gpu_memory(array, ops) if self._shares else hand_over(array, self.framework)
 
     def export_data(self, array: Raw) -> Array:
         if self._ops is self._driver.owner:
-            return share_gpu_memory(array, self._ops, self.export)
+            return self.export(array)
         with self._selected():
             return hand_over(array, self.framework)
 
@@ -271,7 +296,4 @@ class CudaBackend:
 
     def check(self) -> None:
         with self.lock:
-            self.lock.check()
-
-
-_HELD = contextlib.nullcontext()
+            self._launcher.check()

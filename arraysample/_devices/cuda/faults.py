@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -42,7 +42,7 @@ _CALLS = {
 _BOUNDS = {bounds.name: bounds for bounds in (PRIORITIES, PREFIX_SUMS)}
 
 
-def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
+def late_error(fault: Fault, fields: Iterable[Field]) -> Exception:
     """Return what the CPU would have raised, naming the call. Positions count through a flattened array."""
     call, index_name, value_name = _CALLS[fault.function]
     value, high = np.array([fault.value, fault.limit]).view(np.float64).tolist()
@@ -62,7 +62,7 @@ def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
         bounds = _BOUNDS.get(value_name, Bounds(value_name, 0.0, high))._replace(high=high)
         error = describe_value(f"{value_name}[{fault.position}]", value, bounds)
     elif fault.code == BAD_CAST:
-        field = fields[fault.limit]
+        field = list(fields)[fault.limit]
         error = survival_error(f"{field.name}[{fault.position}]", value, field)
     elif fault.function == "sample_negatives":
         error = too_few_negatives(f"rows[{fault.position}]", fault.limit, fault.value)
@@ -74,4 +74,8 @@ def late_error(fault: Fault, fields: Sequence[Field]) -> Exception:
         )
     else:
         error = no_mass_error()
-    return type(error)(f"The GPU rejected an earlier call, {call}, which changed nothing: {error}")
+    message = f"The GPU rejected an earlier call, {call}, which changed nothing: {error}"
+    if fault.dropped:
+        later = "1 later change" if fault.dropped == 1 else f"{fault.dropped} later changes"
+        message += f" It dropped {later} to this object too."
+    return type(error)(message)

@@ -8,15 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays.casts import surviving_range
 from ..._arrays.dtypes import is_extension, same_size_integer
-from ...kernels.cuda.launcher import Call, Launch, spread
+from ...kernels.cuda.launcher import Call, Launch, number_code, spread
 from ..fields import Field, Leading, New, banks, column, pack_on_host
 from .driver import Driver, Raw
-
-
-def _casts_on_gpu(dtype: np.dtype) -> bool:
-    return dtype.char in "?bBhHiIlLqQefd" or dtype.name == "bfloat16"
 
 
 def view(shape: tuple[int, ...], dtype: Any, array: Raw, offset: int, strides: Any = None) -> Raw:
@@ -42,12 +37,12 @@ class RowStager:
 
     def pack(self, source: Sequence[Raw], count: int, call: Call) -> tuple[Raw, list[Launch]]:
         """Leaves on the host share one upload, and each one on the GPU takes one copy."""
-        driver, checks = self._driver, []
+        driver = self._driver
         on_host, on_gpu = {}, {}
         for field, leaf in zip(self._fields, source, strict=True):
             if isinstance(leaf, np.ndarray):
                 on_host[field] = leaf
-            elif leaf.dtype == field.dtype or (_casts_on_gpu(leaf.dtype) and _casts_on_gpu(field.dtype)):
+            elif leaf.dtype == field.dtype or (number_code(leaf.dtype) and number_code(field.dtype)):
                 on_gpu[field] = leaf
             else:
                 on_host[field] = leaf.get()
@@ -57,12 +52,19 @@ class RowStager:
             rows = driver.empty(count * self.width, np.uint8)
         for field, leaf in on_gpu.items():
             target = column(view, rows, field.packed(self.width), leaf.shape[: leaf.ndim - len(field.shape)])
-            if leaf.dtype != field.dtype and (rule := surviving_range(leaf.dtype, field.dtype)):
-                number = self._cast_fields.setdefault(field, len(self._cast_fields))
-                values = leaf.astype(np.float64, order="C", copy=False)
-                checks.append(spread("check_cast", values.size, values, values.size, *rule, number, *call))
-            elif leaf.dtype == field.dtype and is_extension(field.dtype):
+            if leaf.dtype != field.dtype:
+                leaf = self._cast(leaf, field, call)
+            if is_extension(field.dtype):
                 bits = same_size_integer(field.dtype)  # CuPy can hold these, but has no kernels for most.
                 target, leaf = (view(array.shape, bits, array, 0, array.strides) for array in (target, leaf))
             driver.copy(target, leaf)
-        return rows, checks
+        return rows, []
+
+    def _cast(self, leaf: Raw, field: Field, call: Call) -> Raw:
+        bits = view(leaf.shape, same_size_integer(leaf.dtype), leaf, 0, leaf.strides)
+        given = bits.astype(bits.dtype, order="C", copy=False).reshape(-1).view(np.uint8)
+        out = self._driver.empty(leaf.size * field.dtype.itemsize, np.uint8)
+        number = self._cast_fields.setdefault(field, len(self._cast_fields))
+        arguments = given, number_code(leaf.dtype), leaf.size, out, number_code(field.dtype), number
+        self._driver.launch(*spread("cast", leaf.size, *arguments, *call))
+        return view(leaf.shape, field.dtype, out, 0)

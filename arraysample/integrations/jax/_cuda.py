@@ -86,6 +86,7 @@ def launch(program: Program, context: Context, results: Sequence[Buffer], *opera
         # With another GPU selected, CuPy would copy these.
         whole = dict(zip(numbers, map(driver.cupy.asarray, [*operands[1:], *results[1:]]), strict=True))
         for lane in np.ndindex(whole[numbers[-1]].shape[:-1]):
+            launcher.resume()  # Another object's rejection must not hold this one back.
             arrays = {number: _lane_of(array, lane) for number, array in whole.items()}
             for kernel, arguments in program.steps:
                 function = getattr(keyed, kernel, None) or getattr(cuda, kernel)
@@ -95,8 +96,8 @@ def launch(program: Program, context: Context, results: Sequence[Buffer], *opera
 def check() -> None:
     """Wait for the kernels that were launched, and raise the error of the first call that they rejected."""
     with _lock:
-        for ordinal, launcher in _launchers.items():
-            with launcher.driver.cupy.cuda.Device(ordinal):
+        for ordinal in _launchers:
+            with _launching(ordinal, 0) as launcher:
                 fault = launcher.take_fault()
             if fault and fault.code == BAD_RANGE:
                 error = beta_error(np.int64(fault.value).view(np.float64).item())

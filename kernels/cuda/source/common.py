@@ -53,9 +53,9 @@ def threads() -> int:
 
 @shared
 def reject(call: tuple, code: int, position: int, value: int, limit: int) -> None:
-    """Mark this call as rejected. Its first thread to do so tells the host, unless a report is unread."""
+    """Hold back the writes of this call and of later ones. The first thread to do so tells the host."""
     status, report, ticket = call
-    if atomic_max(status, REJECTED, ticket) < ticket and report[TICKET] == 0:
+    if atomic_max(status, REJECTED, ticket) == 0 and report[TICKET] == 0:
         report[CODE] = code
         report[POSITION] = position
         report[VALUE] = value

@@ -35,7 +35,7 @@ def record_steps(
     `slots` has `parts` runs of `count`: each step's slot, and then that of its final observation, or -1.
     Each environment has `most` entries of `changes`, padded with -1.
     """
-    if status[REJECTED] == ticket:
+    if status[REJECTED]:
         return
     for k in range(thread(), width, threads()):
         env, own, used = envs[k], shifted(changes, k * most), 0
@@ -78,7 +78,7 @@ def scatter(
     With a `capacity`, `slots` is a ring's `written`, and the items go just before its cursor. The two
     arrays come both as bytes and as words, which are copied where everything is aligned.
     """
-    if status[REJECTED] == ticket:
+    if status[REJECTED]:
         return
     shift = 0 if (at | stride | start | step | size) & 7 else 3
     units = size >> shift
@@ -138,7 +138,7 @@ def check_slots(
 
     For a write, CLAIM and then STORE turn each stale entry, and each duplicate but the last, into -1.
     """
-    if phase != CHECK and status[REJECTED] == ticket:
+    if phase != CHECK and status[REJECTED]:
         return
     for j in range(thread(), count, threads()):
         slot = indices[j] if phase == CHECK else slots[j]

@@ -171,7 +171,7 @@ def write(
                 high if action == SET else float_of(meta[HIGH]),
                 (status, report, ticket),
             )
-        elif phase <= max(first_phase, CLAIM) and status[REJECTED] == ticket:
+        elif phase <= max(first_phase, CLAIM) and status[REJECTED]:
             return
         elif phase == CLAIM:
             _claim(meta, owners, action, batch, values, (stamps, drawn, has_drawn))

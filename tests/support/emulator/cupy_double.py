@@ -6,9 +6,10 @@ A call that is not replaced here fails for want of a driver, so nothing reaches 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -16,13 +17,18 @@ from unittest import mock
 import cupy
 import numpy as np
 
+from arraysample._devices.cuda.ptx import Kernel, Packed
+from arraysample._devices.cuda.tensors import as_cupy
 from tests.support.emulator.compiler import KernelError
 from tests.support.emulator.gpu import Gpu, on_host
-from tests.support.emulator.memory import Block, Loan, block_of, host_view, new_block, pointer_to
+from tests.support.emulator.memory import Block, Lease, Loan, block_of, host_view, new_block, pointer_to
 from tests.support.emulator.streams import Event, Stream
 
 DLPACK_CUDA = 2
 _active: list[Gpu] = []
+_texts: list[str] = []  # Of the kernels that were loaded. A function's handle is its place here.
+_arguments: dict[int, tuple[Any, ...]] = {}  # What was packed at an address, and is yet to be launched.
+_pack = Kernel.pack
 
 
 def gpu() -> Gpu:
@@ -54,7 +60,8 @@ class Device:
 def set_device(device: int) -> None:
     if not 0 <= device < gpu().devices:
         raise cupy.cuda.runtime.CUDARuntimeError(101)  # cudaErrorInvalidDevice
-    gpu().thread.device = device
+    gpu().thread.chosen, gpu().thread.context = device, device + 1
+    gpu().open()
 
 
 def new_stream(null: bool = False, non_blocking: bool = False) -> Stream:
@@ -67,15 +74,36 @@ new_stream.from_external = lambda stream: gpu().streams[stream.__cuda_stream__()
 def raw_module(*, path: str) -> types.SimpleNamespace:
     text = Path(path).read_text()
 
-    def get_function(name: str) -> Callable[..., None]:
+    def get_function(name: str) -> types.SimpleNamespace:
         if f".entry {name}(" not in text:
             raise KernelError(f"{path} has no kernel {name}")
-        return lambda grid, block, arguments: gpu().launch_ptx(text, *grid, *block, arguments)
+        _texts.append(text)
+        return types.SimpleNamespace(kernel=types.SimpleNamespace(ptr=len(_texts) - 1))
 
     return types.SimpleNamespace(get_function=get_function)
 
 
-def allocate(size: int) -> cupy.cuda.MemoryPointer:
+def pack(kernel: Kernel, arguments: tuple[Any, ...]) -> Packed:
+    """A driver sees only addresses, but the checks of types, bounds and streams need the arrays."""
+    packed = _pack(kernel, arguments)
+    _arguments[packed.pointers] = arguments
+    return packed
+
+
+def launch_kernel(function: int, *launch: int) -> None:
+    blocks, _, _, threads, _, _, _, stream, pointers, _ = launch
+    arguments = list(map(as_cupy, _arguments.pop(pointers)))
+    addresses = (ctypes.c_uint64 * len(arguments)).from_address(pointers)
+    words = b"".join(ctypes.string_at(address, 8) for address in addresses)
+    with gpu().streams[stream].running():
+        gpu().launch_ptx(_texts[function], blocks, threads, arguments, words)
+
+
+def allocate(size: int, allocator: str = "cupy") -> cupy.cuda.MemoryPointer:
+    gpu().open()
+    if gpu().pooling:
+        lease = Lease(allocator, gpu().pools.setdefault((allocator, gpu().current_stream(), size), []), size)
+        return pointer_to(lease.block, gpu().thread.device, lease)
     block = new_block(size)
     return pointer_to(block, gpu().thread.device, block)
 
@@ -137,6 +165,7 @@ def new_array(value: Any, dtype: Any = None, order: str = "C") -> cupy.ndarray:
 
 
 def new_pinned(size: int) -> Block:
+    gpu().open()
     block = new_block(size)
     gpu().pinned.add(block.ptr)
     return block
@@ -182,7 +211,8 @@ def to_dlpack(array: cupy.ndarray, *, stream: int | None = None, **options: Any)
     check_dlpack_dtype(array)
     if stream != -1:
         consumer = gpu().streams[0 if stream in (None, 1) else stream]
-        consumer.wait_event(gpu().current_stream().record())
+        if consumer is not gpu().current_stream():
+            consumer.wait_event(gpu().current_stream().record())
     return array
 
 
@@ -211,6 +241,8 @@ REPLACEMENTS: dict[Any, dict[str, Any]] = {
         "alloc_pinned_memory": new_pinned,
         "get_current_stream": lambda device=-1: gpu().current_stream(),
     },
+    cupy.cuda.driver: {"launchKernel": launch_kernel},
+    Kernel: {"pack": pack},
     cupy.cuda.runtime: {
         "getDevice": lambda: gpu().thread.device,
         "getDeviceCount": lambda: gpu().devices,
@@ -233,6 +265,10 @@ def installed(emulated: Gpu) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, replacements in REPLACEMENTS.items():
             stack.enter_context(mock.patch.multiple(owner, **replacements))
+        # These stay with their GPU, since an object may be dropped after it is closed.
+        contexts = {"ctxGetCurrent": emulated.get_context, "ctxSetCurrent": emulated.set_context}
+        stack.enter_context(mock.patch.multiple(cupy.cuda.driver, **contexts))
+        stack.callback(emulated.close)
         hook = mock.patch.object(
             cupy.ndarray, "__cupy_override_elementwise_kernel__", run_kernel, create=True
         )

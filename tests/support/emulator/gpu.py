@@ -11,20 +11,27 @@ import numpy as np
 
 from tests.support.emulator import elementwise, ptx
 from tests.support.emulator.compiler import KernelError
-from tests.support.emulator.memory import block_of, host_view
+from tests.support.emulator.memory import Block, block_of, host_view
 from tests.support.emulator.streams import Clock, Stream, merge
 
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.device = 0
+        self.chosen = 0  # By `cudaSetDevice`. It counts only while the thread has no context.
+        self.context = 0  # One more than its device, or 0 for none.
         self.stream: Stream | None = None
         self.entered: list[Stream] = []
+
+    @property
+    def device(self) -> int:
+        return self.context - 1 if self.context else self.chosen
 
 
 class Gpu:
     """`downloads` counts every wait of the host, `uploads` every copy from it, `launches` all else.
 
+    `events` counts those recorded, and `opened` has the devices that have a context.
+    With `pooling` set, freed memory goes to the next request on its stream, whoever may still read it.
     With `lagging` set, work runs only once the host waits, as on a GPU that is far behind.
     `edit` may rewrite the text of each PTX kernel, to plant a bug.
     """
@@ -32,8 +39,10 @@ class Gpu:
     def __init__(self, devices: int, seed: int, edit: Callable[[str], str] | None) -> None:
         self.devices = devices
         self.edit = edit
-        self.lagging = False
-        self.downloads = self.uploads = self.launches = 0
+        self.lagging = self.pooling = self.closed = False
+        self.downloads = self.uploads = self.launches = self.events = 0
+        self.opened: set[int] = set()
+        self.pools: dict[object, list[Block]] = {}
         self.submitted = self.finished = 0
         self.elementwise_calls: set[tuple[cupy.ElementwiseKernel, elementwise.Types]] = set()
         self.thread = _ThreadState()
@@ -48,10 +57,25 @@ class Gpu:
     def current_stream(self, device: int = -1) -> Stream:
         return self.thread.stream or self._null_stream
 
-    def wait(self, stream: Stream) -> None:
+    def open(self) -> None:
+        """Give the thread its device's context, as nearly every call of the runtime does."""
+        self.opened.add(self.thread.device)
+        self.thread.context = self.thread.device + 1
+
+    def close(self) -> None:
+        self.closed = True
+
+    def get_context(self) -> int:
+        return 0 if self.closed else self.thread.context
+
+    def set_context(self, context: int) -> None:
+        self.thread.context = context
+
+    def wait(self, clock: Clock) -> None:
+        self.open()
         with self.lock:
             self.downloads += 1
-            merge(self.host_clock, stream.clock)
+            merge(self.host_clock, clock)
             self.drain()
 
     def drain(self) -> None:
@@ -61,6 +85,7 @@ class Gpu:
 
     def submit(self, work: Callable[[], object], arguments: Sequence[Any]) -> None:
         """Queue `work`, which uses the arrays among `arguments`, on the current stream."""
+        self.open()
         with self.lock:
             self.current_stream().touch(
                 block_of(a) for a in arguments if isinstance(a, cupy.ndarray) and a.size
@@ -76,9 +101,15 @@ class Gpu:
         self.launches += 1
         self.submit(work, arguments)
 
-    def launch_ptx(self, text: str, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+    def launch_ptx(
+        self, text: str, blocks: int, threads: int, arguments: Sequence[Any], words: bytes
+    ) -> None:
+        """`words` is what the driver was given for `arguments`."""
+        if not self.thread.context:
+            raise KernelError("a kernel was launched on a thread that has no context")
         kernel = ptx.kernel_from(self.edit(text) if self.edit else text)
         views, seed = on_host(arguments), self._seed()
+        kernel.check_packed(views, words)
         self.launch(lambda: kernel.run(blocks, threads, views, seed), arguments)
 
     def launch_elementwise(

@@ -36,12 +36,26 @@ class Loan:
         self.block = block
 
 
+class Lease(Loan):
+    """The owner of memory from a pool, to which it goes back unless `pool` has been set to None."""
+
+    def __init__(self, allocator: str, pool: list[Block], size: int) -> None:
+        super().__init__(allocator, pool.pop() if pool else new_block(size))
+        self.pool: list[Block] | None = pool
+
+    def __del__(self) -> None:
+        if self.pool is not None:
+            self.pool.append(self.block)
+
+
 def pointer_to(block: Block, device: int, owner: object) -> cupy.cuda.MemoryPointer:
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, block.size, owner, device), 0)
 
 
 def block_of(array: cupy.ndarray) -> Block:
     owner = array.data.mem._owner
+    if hasattr(owner, "array"):  # A tensor.
+        return block_of(owner.array)
     return owner.block if isinstance(owner, Loan) else owner
 
 

@@ -1,4 +1,4 @@
-"""Run a PTX kernel on the host, with the arguments that CuPy's `RawKernel` would pass."""
+"""Run a PTX kernel on the host, with the arguments of a launch."""
 
 from __future__ import annotations
 
@@ -35,8 +35,14 @@ class PtxKernel:
         if problem:
             raise KernelError(f"{self.name}: {problem.decode()}")
 
+    def check_packed(self, arguments: Sequence[Argument], words: bytes) -> None:
+        for number, (parameter, value) in enumerate(zip(self.signature, arguments, strict=True)):
+            empty = isinstance(value, np.ndarray) and not value.size
+            if self._word(parameter, value) != words[8 * number : 8 * number + 8] and not empty:
+                raise KernelError(f"{self.name}: `{parameter}` was packed wrongly")
+
     def _word(self, parameter: str, value: Argument) -> bytes:
-        """Return the eight bytes of a parameter. CuPy passes bytes unconverted, so types must match."""
+        """Return the eight bytes of a parameter. An array goes as a bare address, so types must match."""
         kind = parameter.split()[0]
         if kind.endswith("*"):
             if value is None:

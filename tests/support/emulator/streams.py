@@ -23,14 +23,28 @@ def merge(clock: Clock, other: Clock) -> None:
 
 
 class Event:
+    """Like CuPy's, it is destroyed with the rest of a garbage cycle, even if a finalizer brings it back."""
+
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.clock: Clock = {}
         self.launches = 0
+        self.destroyed = False
+
+    def __del__(self) -> None:
+        self.destroyed = True
+
+    def alive(self) -> Event:
+        if self.destroyed:
+            raise KernelError("an event was used after it was destroyed")
+        return self
 
     @property
     def done(self) -> bool:
-        return self.gpu.finished >= self.launches
+        return self.gpu.finished >= self.alive().launches
+
+    def synchronize(self) -> None:
+        self.gpu.wait(self.alive().clock)
 
 
 class Stream:
@@ -71,20 +85,22 @@ class Stream:
         return 0, self.ptr
 
     def is_capturing(self) -> bool:
+        self.gpu.open()
         return self.capturing
 
     def record(self, event: Event | None = None) -> Event:
         event = event or Event(self.gpu)
         with self.gpu.lock:
-            event.clock, event.launches = dict(self.clock), self.gpu.submitted
+            self.gpu.events += 1
+            event.alive().clock, event.launches = dict(self.clock), self.gpu.submitted
         return event
 
     def wait_event(self, event: Event) -> None:
         with self.gpu.lock:
-            merge(self.clock, event.clock)
+            merge(self.clock, event.alive().clock)
 
     def synchronize(self) -> None:
-        self.gpu.wait(self)
+        self.gpu.wait(self.clock)
 
     def touch(self, blocks: Iterable[Block]) -> None:
         """Note that the next work on this stream uses `blocks`, and refuse a race with another stream."""

@@ -7,13 +7,16 @@ emulated memory.
 from __future__ import annotations
 
 import contextlib
+import math
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import cupy
+import numpy as np
 
-from tests.support.emulator.cupy_double import DLPACK_CUDA, Device, gpu
+from tests.support.emulator.cupy_double import DLPACK_CUDA, Device, allocate, gpu
+from tests.support.emulator.memory import Lease
 from tests.support.emulator.streams import Stream
 
 
@@ -23,9 +26,39 @@ class Tensor:
     def __init__(self, torch: Torch, array: cupy.ndarray, requires_grad: bool = False) -> None:
         self.torch = torch
         self.array = array
-        self.dtype = array.dtype
+        self.dtype, self.shape = array.dtype, array.shape
         self.requires_grad = requires_grad
         self.device = types.SimpleNamespace(index=array.data.device_id)
+
+    def get_device(self) -> int:
+        return self.device.index
+
+    def data_ptr(self) -> int:
+        return self.array.data.ptr
+
+    def numel(self) -> int:
+        return self.array.size
+
+    def is_contiguous(self) -> bool:
+        return self.array.flags.c_contiguous
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return Tensor(self.torch, self.array.reshape(*shape))
+
+    def new_empty(self, shape: Any) -> Tensor:
+        return self.torch.empty(shape, self.dtype, self.device)
+
+    def clone(self) -> Tensor:
+        result = self.new_empty(self.shape)
+        with self.torch.stream_in_use.running():
+            cupy.copyto(result.array, self.array)
+        return result
+
+    def record_stream(self, stream: Stream) -> None:
+        """Keep the memory from reuse, but only if torch allocated it."""
+        lease = self.array.data.mem._owner
+        if isinstance(lease, Lease) and lease.lender == "torch":
+            lease.pool = None
 
     def is_neg(self) -> bool:
         return False
@@ -58,6 +91,7 @@ class Torch(types.ModuleType):
     def __init__(self) -> None:
         super().__init__("torch")
         self.stream_in_use = gpu().streams[0]
+        vars(self).update({dtype.name: dtype for dtype in map(np.dtype, "?bBhilefd")})
         self.utils = types.SimpleNamespace(
             dlpack=types.SimpleNamespace(to_dlpack=lambda tensor: tensor.array)
         )
@@ -78,8 +112,16 @@ class Torch(types.ModuleType):
         finally:
             self.stream_in_use = previous
 
-    def from_dlpack(self, capsule: cupy.ndarray) -> Tensor:
-        return Tensor(self, capsule)
+    def device(self, kind: str, index: int) -> types.SimpleNamespace:
+        return types.SimpleNamespace(index=index)
+
+    def empty(self, shape: Any, dtype: np.dtype, device: Any) -> Tensor:
+        size = math.prod(shape) if isinstance(shape, tuple) else shape
+        with Device(device.index), self.stream_in_use.running():
+            return Tensor(self, cupy.ndarray(shape, dtype, allocate(size * dtype.itemsize, "torch")))
+
+    def from_dlpack(self, array: cupy.ndarray) -> Tensor:
+        return Tensor(self, array.__dlpack__(stream=self.stream_in_use.ptr))
 
     def tensor(self, values: Any, requires_grad: bool = False) -> Tensor:
         with self.stream_in_use.running():
