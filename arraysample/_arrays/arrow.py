@@ -28,6 +28,19 @@ def is_arrow(value: object) -> bool:
     return is_from("pyarrow", value, "Array", "ChunkedArray", "Scalar")
 
 
+def unwrapped(value: Any) -> Any:
+    """Return a Hugging Face `Column` as Arrow, or in the format that it has, and all else as it is."""
+    if not is_from("datasets", value, "Column"):
+        return value
+    source = value.source
+    if is_from("datasets", source, "Dataset"):
+        return value[:] if source.format["type"] else source.with_format("arrow")[value.column_name]
+    structs = unwrapped(source)
+    if not is_column(structs):
+        return [member[value.column_name] for member in source]
+    return importlib.import_module("pyarrow.compute").struct_field(structs, [value.column_name])
+
+
 def read(value: Any, name: str) -> Any:
     """Return a column or a scalar as NumPy. Arrow's own conversions round integers beside a null."""
     if is_column(value):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .._arrays.arrow import unwrapped
 from .._arrays.frameworks import Array, ArrayLike
 from .._arrays.host import to_numpy
 from .._checks.arguments import MAX_ITEMS
@@ -69,8 +70,8 @@ def flat_rows(value: ArrayLike, name: str, count: int, fill: Fill = 0) -> Array:
 
 def _integers(value: ArrayLike, name: str, noun: str, form: str) -> np.ndarray:
     """Return a 1-D array of integers on the host. It may alias `value`."""
-    check_rows(value, name)
-    # Lengths are often kept in a column of pandas or of a Hugging Face dataset.
+    check_rows(value := unwrapped(value), name)
+    # Lengths are often kept in a column of pandas.
     plain = isinstance(value, (list, tuple, str, bytes)) or is_leaf(value)
     column = not plain and (isinstance(value, Sequence) or hasattr(value, "__array__"))
     array = host_array(value, name) if column else as_array(value, name)

@@ -36,13 +36,14 @@ class Packer:
 
     Args:
         dialogs: Lists nested as deep as `levels` has names. Any list may be empty, and an array may stand
-            for a list. An Arrow list array, which must hold no null, is read through its offsets.
+            for a list. A list column of Arrow or of a Hugging Face dataset, which must hold no null, is read
+            through its offsets.
         levels: A name for each depth, outermost first: by default "dialog", "round" and "word".
     """
 
     def __init__(self, dialogs: ArrayLike, levels: Sequence[str] = _LEVELS) -> None:
         names, lengths = _checked_levels(levels), []
-        lists = _Lists([dialogs], Origin(lambda _: "dialogs"))
+        lists = _Lists([arrow.unwrapped(dialogs)], Origin(lambda _: "dialogs"))
         for depth in range(len(names)):
             if depth:
                 lists = lists.inner()
@@ -104,12 +105,14 @@ class Packer:
         array([0.5, 1.5, 2.5])
 
         Args:
-            dialogs: Lists, arrays or an Arrow list array, nested as the packer is down to `level`. What lies
+            dialogs: Lists, arrays or a list column, nested as the packer is down to `level`. What lies
                 deeper becomes the rows' further axes.
             level: The name of the level whose entries become the rows.
         """
         last = self._depth(level, "level")
-        lists = _Lists([dialogs], Origin(lambda _: "dialogs", f"Give every {level} one shape."))
+        lists = _Lists(
+            [arrow.unwrapped(dialogs)], Origin(lambda _: "dialogs", f"Give every {level} one shape.")
+        )
         for depth in range(last + 1):
             if depth:
                 lists = lists.inner()

@@ -23,7 +23,7 @@ class Padded(NamedTuple):
 
     Args:
         data: The rows of each sequence, with padding, `[B, L, ...]`.
-        mask: True on the sequences' own rows and False on padding, `[B, L]`.
+        mask: True on the sequences' own rows and False on padding, `[B, L]`; but see `collate`'s `pad_axes`.
     """
 
     data: Array

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._arrays.arrow import is_arrow, read, without_arrow
+from .._arrays.arrow import is_arrow, read, unwrapped, without_arrow
 from .._arrays.dtypes import is_numeric
 from .._arrays.frameworks import Array, ArrayLike, find_ops, ops_of
 from .._arrays.host import PYTHON_NUMBERS, from_numbers, to_numpy
@@ -63,6 +63,8 @@ def as_array(value: ArrayLike, name: str) -> Array:
     if not is_leaf(value) or isinstance(value, np.ma.MaskedArray):
         if is_arrow(value):
             return read(value, name)
+        if (column := unwrapped(value)) is not value:
+            return as_array(column, name)
         raise TypeError(f"{name} is of type {type(value).__name__}. Pass an array or a list.")
     return np.asarray(value) if ops_of(value) is NUMPY else value
 
@@ -81,7 +83,7 @@ def stack(values: Sequence[ArrayLike], origin: Origin) -> Array:
         check_same(lengths, "length", origin)
         rows = stack(chain(values), origin.inside(lengths))
         return reshape(rows, (len(values), lengths[0], *rows.shape[1:]))
-    arrays = [_stack_list(value, origin, index) for index, value in enumerate(values)]
+    arrays = [stack_list(value, origin, index) for index, value in enumerate(values)]
     return stack_leaves(arrays, set(map(type, arrays)), origin)
 
 
@@ -136,7 +138,7 @@ def concatenate(values: Sequence[Any], origin: Origin, lengths: np.ndarray) -> A
         return stack(chain(values), origin.inside(lengths))
     # None and an empty list have neither dtype nor row shape, so they have no say in the result's.
     arrays = {
-        index: _stack_list(value, origin, index)
+        index: stack_list(value, origin, index)
         for index, value in enumerate(values)
         if lengths[index] or is_leaf(value)
     }
@@ -155,7 +157,7 @@ def _among(chosen: dict[int, Array], origin: Origin) -> tuple[list[Array], Origi
     return list(chosen.values()), origin._replace(name=lambda index: origin.name(list(chosen)[index]))
 
 
-def _stack_list(value: ArrayLike, origin: Origin, index: int) -> Array:
+def stack_list(value: ArrayLike, origin: Origin, index: int) -> Array:
     if not isinstance(value, _LISTS):
         return value
     check_item_limit(value, origin.name(index))
@@ -265,7 +267,6 @@ def _join_on_host(arrays: Sequence[np.ndarray], origin: Origin, axis: int | None
 
 def _check_shapes(arrays: Sequence[Array], origin: Origin, axis: int | None) -> None:
     if axis is None:
-        remedy = "Only the first axis may differ."
-        check_same([tuple(array.shape)[1:] for array in arrays], "rows of shape", Origin(origin.name, remedy))
+        check_same([tuple(array.shape)[1:] for array in arrays], "rows of shape", origin)
     else:
         check_same([tuple(array.shape) for array in arrays], "shape", origin)

@@ -25,13 +25,13 @@ class Origin(NamedTuple):
         """Return the origin of one member of each value, which are containers like this one."""
         return Origin(lambda index: self.name(index) + step(container, key), *self[1:])
 
-    def inside(self, lengths: Sequence[int] | np.ndarray) -> Origin:
-        """Return the origin of the values' members, given how many each value has."""
+    def inside(self, lengths: Sequence[int] | np.ndarray, indexed: bool = True) -> Origin:
+        """Return the origin of the values' members, given how many each has. They may have no index."""
 
         def name(index: int) -> str:
             ends = np.cumsum(lengths)
             owner = int(np.searchsorted(ends, index, side="right"))
-            return f"{self.name(owner)}[{index - ends[owner] + lengths[owner]}]"
+            return self.name(owner) + (f"[{index - ends[owner] + lengths[owner]}]" if indexed else "")
 
         return Origin(name, self.shape_remedy, self.type_remedy)
 

@@ -262,3 +262,21 @@ def test_structs_as_items_and_lists_as_exclusions(pa):
     batch = collate(pa.array([{"id": "a", "x": [1, 2]}, {"id": "b", "x": [3]}]), pad="x", masks=False)
     assert (batch["id"], batch["x"].tolist()) == (["a", "b"], [[1, 2], [3, 0]])
     assert AliasSampler([1, 1, 1]).sample((2, 9), pa.array([[0, 1], []]))[0].tolist() == [2] * 9
+
+
+@pytest.mark.needs("datasets", "torch")
+def test_a_hugging_face_column_gives_what_iterating_over_it_gives():
+    from datasets import Dataset
+
+    texts = [[1, 2], [], [3], [4, 5, 6]]
+    plain = Dataset.from_dict({"ids": texts, "inner": [{"ids": ids} for ids in texts], "n": [2, 0, 1, 3]})
+    doubled = plain.with_transform(lambda rows: {**rows, "ids": [ids * 2 for ids in rows["ids"]]})
+    for data in (plain, plain.select([3, 0, 3]), plain.select([]), plain.with_format("torch"), doubled):
+        for column in (data["ids"], data["inner"]["ids"]):
+            packer, lists = Packer(column, TWO), [list(map(int, ids)) for ids in column]
+            assert packer.sequences("token", "text").lengths.tolist() == list(map(len, lists))
+            assert packer.flatten(column, "token").tolist() == [token for ids in lists for token in ids]
+        assert Sequences(data["n"]).lengths.tolist() == list(map(int, data["n"]))
+        assert Sequences([1] * len(data)).sort(data["n"]).tolist() == list(map(int, data["n"]))
+    with pytest.raises(ValueError, match=r"dialogs\[1\] is null"):
+        Packer(Dataset.from_dict({"ids": [[1], None]})["ids"], TWO)

@@ -9,14 +9,14 @@ import numpy as np
 
 from ..._arrays.dtypes import as_dtype, is_numeric
 from ..._arrays.frameworks import Framework
-from ..._checks.arguments import Integer, one_of
+from ..._checks.arguments import Integer, Size, one_of
 from ..._checks.inputs import check_rows
 from ..._devices.backend import Device
 from ..._nesting.origins import Origin
 from .fields import Collator
 from .names import Names, field_names
 from .output import Output
-from .padding import Padding
+from .padding import FIRST, Axes, Padding, checked_axes
 from .steps import StepWalk
 
 _NONE = ()
@@ -33,6 +33,7 @@ def collate(
     pad_value: complex = 0,
     pad_multiple: Integer = 1,
     *,
+    pad_axes: Size | Mapping[Any, Size] = 0,
     pad_side: Literal["right", "left"] = "right",
     pad_length: Integer | None = None,
     masks: bool = True,
@@ -47,7 +48,7 @@ def collate(
 
     Args:
         items: The B items, at least one.
-        pad: The fields that are ragged along their first axis, to be padded to `[B, L, ...]`: a name, a list
+        pad: The fields whose lengths differ, to be padded to `[B, L, ...]`: a name, a list
             of names, a mapping from each name to its padding, or `True` for the items themselves. A name
             matches a key or an attribute at any depth, or a position in the item. None by default.
         keep: The names of fields to leave as a list of B, unconverted. None by default.
@@ -55,6 +56,9 @@ def collate(
             `None`: by default a `ValueError` that names it, or with `"keep"` a list of B.
         pad_value: The padding of the fields that `pad` gives no number of their own, 0 by default.
         pad_multiple: L is the greatest length, rounded up to a multiple of this. 1 by default.
+        pad_axes: The axis or axes of an item that may differ, or a mapping of those by name; by default the
+            first. Each gets its own L. The mask has the batch's axis and the item's up to the last padded
+            one, with 1 for those not padded: `[B, 1, T]` for -1 and items of `[80, T]`.
         pad_side: Whether the padding goes to the `"right"` of each item, the default, or to its `"left"`.
         pad_length: A fixed L. A longer item is refused, never cut. By default L follows the batch.
         masks: Whether a padded field comes as `Padded(data, mask)`, the default, or as the data alone.
@@ -82,15 +86,13 @@ def collate(
     if (
         pad is _NONE
         and pad_length is dtypes is None
-        and (pad_side, pad_multiple, masks) == ("right", 1, True)
+        and type(pad_axes) is int
+        and (pad_axes, pad_side, pad_multiple, masks) == (0, "right", 1, True)
     ):
         return collator.field(values, _ITEMS)
     collator.padding = Padding.checked(pad_side, pad_length, pad_multiple, masks)
-    if isinstance(pad, Mapping):
-        collator.pad = {name: pad_value if value is None else value for name, value in pad.items()}
-    elif pad is not True:
-        collator.pad = dict.fromkeys(field_names(pad, "pad"), pad_value)
-    if pad_length is not None and pad is not True and not collator.pad:
+    collator.pad = _padded_fields(pad, pad_value, pad_axes)
+    if pad_length is not None and not collator.pad:
         raise ValueError(f"pad_length is {pad_length} but pad names no field. Name those to pad in pad=.")
     if dtypes is not None:
         collator.dtypes = _checked_dtypes(dtypes)
@@ -103,7 +105,7 @@ def collate(
     dtype = collator.dtypes.get(True) if collator.dtypes else None
     if dtypes and dtype is None:
         raise ValueError("With pad=True the items have no fields for dtypes to name. Pass {True: dtype}.")
-    return collator.padded(values, _ITEMS, pad_value, dtype)
+    return collator.padded(values, _ITEMS, *collator.pad[True], dtype)
 
 
 def collate_timesteps(
@@ -142,6 +144,21 @@ def checked_items(items: Iterable[Any], name: str) -> Sequence[Any]:
     if not items:
         raise ValueError(f"{name} is empty, so the batch has no structure. Pass at least one item.")
     return items
+
+
+def _padded_fields(pad: Any, pad_value: complex, pad_axes: Any) -> dict[Hashable, tuple[complex, Axes]]:
+    """Return each padded field's value and axes. The items themselves have the name True."""
+    if not isinstance(pad, Mapping):
+        pad = dict.fromkeys([True] if pad is True else field_names(pad, "pad"))
+    if isinstance(pad_axes, Mapping):
+        axes = {name: checked_axes(own, f"pad_axes[{name!r}]") for name, own in pad_axes.items()}
+    else:
+        axes = dict.fromkeys(pad, common := checked_axes(pad_axes, "pad_axes"))
+        if not pad and common != FIRST:
+            raise ValueError(f"pad_axes is {pad_axes} but pad names no field. Name those to pad in pad=.")
+    if others := axes.keys() - pad.keys():
+        raise ValueError(f"{others.pop()!r} is in pad_axes but not in pad. Name it in both.")
+    return {name: (pad_value if own is None else own, axes.get(name, FIRST)) for name, own in pad.items()}
 
 
 def _checked_dtypes(dtypes: Mapping[Hashable, object]) -> dict[Hashable, np.dtype]:

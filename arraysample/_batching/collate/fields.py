@@ -19,13 +19,13 @@ from .alike import stack_alike
 from .columns import PerItem, columns_of, described, kinds_of, refuse_kinds, refuse_members
 from .names import names_of
 from .output import Output, cast_exactly
-from .padding import Padding
+from .padding import FIRST, Axes, Padding
 
 
 class Collator:
     """The options of one call, and the walk that applies them."""
 
-    pad: Mapping[Hashable, complex] | None = None  # Each padded field's value.
+    pad: Mapping[Hashable, tuple[complex, Axes]] | None = None  # Each padded field's value and axes.
     padding = Padding()
     dtypes: Mapping[Hashable, np.dtype] | None = None
     grid: tuple[int, int] | None = None  # (T, B) while the values are time steps, which come in that order.
@@ -76,7 +76,7 @@ class Collator:
             if keep and not keep.isdisjoint(names):
                 child: Any = self.kept(column, origin.member(first, key), depth + 1)
             elif pad and (fills := [pad[name] for name in names if name in pad]):
-                child = self.padded(column, origin.member(first, key), fills[0], dtype)
+                child = self.padded(column, origin.member(first, key), *fills[0], dtype)
             elif dtype is None and self.stacks_at_once and (array := stack_alike(column)) is not None:
                 child = self.finish(array, column)
             else:
@@ -121,21 +121,25 @@ class Collator:
         return PerItem(tuple(values[start : start + width]) for start in range(0, len(values), width))
 
     def padded(
-        self, values: Sequence[Any], origin: Origin, value: complex, dtype: np.dtype | None = None
+        self, values: Sequence[Any], origin: Origin, value: complex, axes: Axes, dtype: np.dtype | None
     ) -> Padded | Array:
-        origin = Origin(origin.name, "Only the first axis may differ.", origin.type_remedy)
+        origin = Origin(origin.name, "Name the axes that differ in pad_axes=.", origin.type_remedy)
         types = types_of(values)
         if None in kinds_of(values, types):
             types = types_of(values := without_arrow(values, origin))
         lengths = lengths_of(values, types, origin, allow_none=True)
-        mask = self.padding.mask(lengths, origin)
+        if axes == FIRST:
+            mask = places = self.padding.mask(lengths, origin)
+        else:
+            values, mask, places = self.padding.along(values, axes, origin)
+            lengths = lengths_of(values, types_of(values), origin, allow_none=True)
         rows = concatenate(values, origin, lengths)
         if isinstance(rows, np.ndarray) and not is_numeric(rows.dtype):
             raise TypeError(f"{origin.name(int(lengths.argmax()))} holds strings. {origin.type_remedy}")
         if dtype is not None:
-            rows = cast_exactly(rows, dtype, origin.inside(lengths))
+            rows = cast_exactly(rows, dtype, origin.inside(lengths, indexed=axes == FIRST))
         elif isinstance(value, (float, np.floating)) and not lengths.any() and not any(map(is_leaf, values)):
             rows = rows.astype(np.float64)  # No item gives a dtype, so the padding does.
         name = f"The pad_value for {origin.name(0)}"
-        data = self.output.deliver(spread(rows, mask, value, name, self.output.shares(rows)))
+        data = self.output.deliver(spread(rows, places, value, name, self.output.shares(rows)))
         return Padded(data, self.output.deliver(place(mask, rows))) if self.padding.masks else data

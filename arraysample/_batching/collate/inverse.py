@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import islice, pairwise, repeat
 from typing import Any
@@ -27,7 +28,7 @@ def decollate(batch: Any, keep: Names = ()) -> list[Any]:
 
     Args:
         batch: An array of B rows, or containers that hold such arrays and lists of B strings or numbers.
-            A `Padded` gives its rows without their padding, on whichever side that is.
+            A `Padded` gives its rows without their padding, on whichever side and axes that is.
         keep: The names of fields that are sequences of B values, to hand out as they are. None by default.
 
     Raises:
@@ -63,7 +64,7 @@ class Splitter:
             return repeat(value)
         if isinstance(value, PerItem) or _is_plain_column(value):
             return self._counted(value, path)
-        if isinstance(value, Padded) and len(shape_of(value.mask)) == 2:
+        if isinstance(value, Padded) and len(shape_of(value.mask)) >= 2:
             return self._counted(_unpadded(value, path), path)
         if is_leaf(value := read(value, path) if is_column(value) else value):
             if not shape_of(value):
@@ -106,7 +107,22 @@ def _is_plain_column(value: Any) -> bool:
 
 def _unpadded(padded: Padded, path: str) -> list[Array]:
     mask, shape = to_numpy(padded.mask).astype(bool), shape_of(padded.data)
-    if shape[:2] != mask.shape:
+    joined, rest = shape[: mask.ndim], shape[mask.ndim :]
+    # Between the batch's axis and the last, a mask has 1 for an axis that is not padded.
+    whole = [axis for axis in range(1, mask.ndim - 1) if mask.shape[axis] == 1]
+    if mask.shape != tuple(1 if axis in whole else size for axis, size in enumerate(joined)):
         raise ValueError(f"{path}.data has shape {shape} but {path}.mask has {mask.shape}. Cut both alike.")
-    rows = take(reshape(padded.data, (mask.size, *shape[2:])), np.flatnonzero(mask))
-    return [rows[start:stop, ...] for start, stop in pairwise(offsets_of(mask.sum(axis=1)).tolist())]
+    sizes, axes = np.empty((len(mask), mask.ndim - 1), np.int64), range(1, mask.ndim)
+    for axis in axes:
+        held = mask.any(axis=tuple(other for other in axes if other != axis))
+        sizes[:, axis - 1] = joined[axis] if axis in whole else held.sum(axis=1)
+    places = np.broadcast_to(mask, joined)
+    counts = places.sum(axis=tuple(axes), dtype=np.int64)
+    if (uneven := counts != sizes.prod(axis=1)).any():
+        raise ValueError(
+            f"{path}.mask[{uneven.argmax()}] is not a rectangle, so that item is no one array. "
+            "Pass padded._asdict() to split its data and its mask as they are."
+        )
+    rows = take(reshape(padded.data, (math.prod(joined), *rest)), np.flatnonzero(places))
+    parts = [rows[start:stop, ...] for start, stop in pairwise(offsets_of(counts).tolist())]
+    return [reshape(part, (*own, *rest)) for part, own in zip(parts, sizes.tolist(), strict=True)]
