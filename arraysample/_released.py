@@ -14,7 +14,7 @@ from typing import Any
 MOVED = {
     "_choice": {"choice": ""},
     "_collate": {"collate": "", "collate_timesteps": ""},
-    "_collate_fields": {"PerItem": "._batching.collate.columns"},
+    "_collate_fields": {"PerItem": "._batching.collate.columns", "Stacked": "._batching.collate.columns"},
     "_decollate": {"decollate": ""},
     "_fixed": {"AliasSampler": "", "RowSampler": ""},
     "_inputs": {"Bounds": "._checks.inputs"},

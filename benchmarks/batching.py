@@ -102,6 +102,22 @@ def race_seq2seq(items: list[dict[str, list[int]]]) -> dict[str, float]:
     return race({"ours": partial(ours, items), "DataCollatorForSeq2Seq": partial(theirs, items)})
 
 
+def race_images() -> dict[str, float]:
+    items = [torch.rand(3, *size) for size in np.random.default_rng(0).integers(200, 300, (16, 2)).tolist()]
+
+    def by_hand() -> tuple[torch.Tensor, torch.Tensor]:
+        height, width = (max(item.shape[axis] for item in items) for axis in (1, 2))
+        data, mask = torch.zeros(16, 3, height, width), torch.zeros(16, 1, height, width, dtype=torch.bool)
+        for row, item in enumerate(items):
+            box = row, slice(None), slice(item.shape[1]), slice(item.shape[2])
+            data[box], mask[box] = item, True
+        return data, mask
+
+    ours = partial(collate, items, pad=True, pad_axes=(1, 2))
+    torch.testing.assert_close(tuple(ours()), by_hand(), rtol=0, atol=0)
+    return race({"ours": ours, "a loop in torch": by_hand})
+
+
 def collate_outside_shared_memory(items: list[Any]) -> Any:
     """Leave it to torch to copy the batch into shared memory."""
     return convert(collate(items), "torch")
@@ -145,7 +161,6 @@ def print_tensors() -> None:
     rng = np.random.default_rng(0)
     kinds = {
         "float32": lambda values: torch.tensor(values, dtype=torch.float32),
-        "float32, whole numbers": lambda values: torch.tensor(values.round(), dtype=torch.float32),
         "int64": lambda values: torch.tensor(values.round(), dtype=torch.int64),
     }
     for count, shape, kind in product((32, BATCH), ((), (17,), (3, 32, 32)), kinds):
@@ -192,15 +207,12 @@ def main() -> None:
     small = f"{BATCH} dicts of three small float32 arrays, a float and a bool"
     print_row(f"collate {small}", race_collate(transitions(BATCH)), 5)
     print_row("the same with torch tensors as leaves", race_collate(transitions(BATCH, torch.tensor)), LEVEL)
-    whole = transitions(BATCH, lambda array: torch.tensor(array).round())
-    print_row(
-        "the same with whole numbers, where every tensor's dtype has to be read", race_collate(whole), LEVEL
-    )
     print_row(f"collate {BATCH} dicts of a 4×84×84 uint8 image and an int", race_collate(images(BATCH)), 1)
     print_loaders()
     for shortest, longest in ((8, 32), (32, 512)):
         times = race_seq2seq(tokenized(32, shortest, longest))
         print_row(f"pad 32 tokenized items of {shortest} to {longest} tokens", times, 2.5)
+    print_row("pad 16 float32 images of 3×H×W, 200 to 300 a side", race_images())
     print_row(f"{BATCH} {label}, nested lists to a PackedSequence", race_packing(dialogues), 10)
     print_tensors()
 

@@ -39,7 +39,7 @@ def _alias() -> None:
         draws = {name: partial(draw, MILLION) for name, draw in alias_draws(items).items()}
         print_row(f"a million draws, {items:,} items", race(draws), 5)
     draws = alias_draws(10**5)
-    print_row("one draw, `sample()`", race({name: draws[name] for name in ("ours", "vose")}), 0.25)
+    print_row("one draw, `sample()`", race({name: draws[name] for name in ("ours", "vose")}), 0.5)
     for label, weights in (("100,000", zipf(10**5)), ("1,000,000", zipf(MILLION))):
         print_row(
             f"build, {label} items",
@@ -70,6 +70,17 @@ def _choice() -> None:
             "torch": partial(torch.multinomial, tensor, size, replace),
         }
         print_row(work, race(entrants, rounds=11), target)
+
+
+def _tokens() -> None:
+    weights = torch.rand(64, 32_000)
+
+    def by_searchsorted() -> torch.Tensor:
+        sums = weights.cumsum(1)
+        return torch.searchsorted(sums, torch.rand(64, 1) * sums[:, -1:], right=True)
+
+    entrants = {"ours": partial(choice, weights, 1), "torch's cumsum and searchsorted": by_searchsorted}
+    print_row("`choice`, one from each of 64 rows of 32,000 float32", race(entrants), 1.5)
 
 
 def _rows() -> None:
@@ -113,5 +124,6 @@ def _threads() -> None:
 def main() -> None:
     _alias()
     _choice()
+    _tokens()
     _rows()
     _threads()

@@ -1,7 +1,7 @@
 """Refusing a draw or a change that a framework's transform would record once, or run a second time.
 
-Every such call asks, so each framework that is loaded gets probes of a few tens of nanoseconds. They read
-private names. If one of those is gone, every call takes the closer look, which needs none.
+Every such call asks, so each framework that is loaded gets a quick probe. Those read private
+names. If one of those is gone, every call takes the closer look, which needs none.
 """
 
 from __future__ import annotations
@@ -9,10 +9,9 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
-Probe = tuple[Callable[[], object], tuple[object, ...]]  # A function, and its results outside any transform.
+Probe = Callable[[], object]  # Its result is false outside any transform.
 
 _EAGER_TRACES = ("EvalTrace", "JVPTrace", "LinearizeTrace", "JaxprTrace")  # `grad` runs its function anew.
 _TORCH_RECORDERS = {
@@ -21,10 +20,11 @@ _TORCH_RECORDERS = {
 }
 
 
-def _jax_probes(jax: Any) -> list[Probe]:
+def _jax_probe(jax: Any) -> Probe:
     core, config = jax._src.core, jax._src.config
     current = (core if hasattr(core, "trace_state") else config).trace_state.get_local
-    return [(current, (config.config_ext.unset, core.eval_trace._weakref, None))]
+    eager = config.config_ext.unset, core.eval_trace._weakref, None
+    return lambda: current() not in eager
 
 
 def _jax_transform(jax: Any) -> str | None:
@@ -40,10 +40,10 @@ def _jax_transform(jax: Any) -> str | None:
     return "a JAX transform such as jit, scan or vmap" if traced else None
 
 
-def _torch_probes(torch: Any) -> list[Probe]:
-    flag = partial(getattr, torch.fx._symbolic_trace, "_is_fx_tracing_flag")
-    flags = flag, torch._C._is_tracing, torch._C._are_functorch_transforms_active
-    return [(torch._C._current_graph_task_id, (-1,)), *((probe, (False,)) for probe in flags)]
+def _torch_probe(torch: Any) -> Probe:
+    fx, tracing, task = torch.fx._symbolic_trace, torch._C._is_tracing, torch._C._current_graph_task_id
+    mapping = torch._C._are_functorch_transforms_active
+    return lambda: fx.CURRENT_PATCHER is not None or tracing() or mapping() or task() != -1
 
 
 def _callers() -> Iterator[tuple[str, str]]:
@@ -65,20 +65,20 @@ def _torch_transform(torch: Any) -> str | None:
     return None
 
 
-def _tensorflow_probes(tensorflow: Any) -> list[Probe]:
+def _tensorflow_probe(tensorflow: Any) -> Probe:
     graphs = sys.modules["tensorflow.python.framework.ops"]._default_graph_stack
-    return [(partial(getattr, graphs, "stack"), ([],))]
+    return lambda: graphs.stack
 
 
 def _tensorflow_transform(tensorflow: Any) -> str | None:
     return "tf.function" if tensorflow.inside_function() else None
 
 
-# For each framework, a name that it has once it is imported, its probes, and its closer look.
+# For each framework, a name that it has once it is imported, its probe, and its closer look.
 _FRAMEWORKS = {
-    "jax": ("numpy", _jax_probes, _jax_transform),
-    "torch": ("compile", _torch_probes, _torch_transform),
-    "tensorflow": ("inside_function", _tensorflow_probes, _tensorflow_transform),
+    "jax": ("numpy", _jax_probe, _jax_transform),
+    "torch": ("compile", _torch_probe, _torch_transform),
+    "tensorflow": ("inside_function", _tensorflow_probe, _tensorflow_transform),
 }
 _modules = sys.modules
 _module_count = 0  # When `_probes` was chosen.
@@ -87,22 +87,21 @@ _probes: list[Probe] = []
 
 def _loaded() -> list[tuple[Any, Any, Any]]:
     return [
-        (_modules[name], probes, look)
-        for name, (attribute, probes, look) in _FRAMEWORKS.items()
+        (_modules[name], probe, look)
+        for name, (attribute, probe, look) in _FRAMEWORKS.items()
         if hasattr(_modules.get(name), attribute)
     ]
 
 
 def _choose_probes() -> None:
     global _module_count, _probes
-    count, chosen = len(_modules), []
+    count = len(_modules)
     try:
-        for module, probes, _ in _loaded():
-            chosen += probes(module)
-        for probe, _ in chosen:
+        chosen = [probe_of(module) for module, probe_of, _ in _loaded()]
+        for probe in chosen:
             probe()
     except (AttributeError, KeyError):
-        chosen = [(object, ())]
+        chosen = [lambda: True]
     _probes, _module_count = chosen, count
 
 
@@ -121,6 +120,6 @@ def _look_closer() -> None:
 def refuse_transforms() -> None:
     if len(_modules) != _module_count:
         _choose_probes()
-    for probe, calm in _probes:
-        if probe() not in calm:
+    for probe in _probes:
+        if probe():
             return _look_closer()

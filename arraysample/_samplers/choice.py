@@ -5,10 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, Framework, framework_of, gpu_of
+from .._arrays.native import without_small_floats
 from .._checks.arguments import Size, shape_of
-from .._checks.inputs import check_item_limit, weight_bounds
+from .._checks.inputs import check_item_limit, host_array, weight_bounds
 from .._devices.backend import Backend, Device, Raw, open_backend
 from .._state.stream import Seed, Stream
+from ..kernels.cpu import entries
+from ..kernels.shared.layout import BAD_VALUE
 from .alias import FINITE_WEIGHTS, AliasSampler, summable
 from .nodes import Nodes
 
@@ -50,6 +53,10 @@ def choice(
         gpu = gpu_of(weights)
         device = "cpu" if gpu is None else f"cuda:{gpu}"
     backend = open_backend(device, _own_framework(weights) if framework is None else framework)
+    if backend.device == "cpu" and count:
+        weights = host_array(without_small_floats(weights), "weights")
+        if weights.ndim == 2 and weights.size:
+            return backend.export(_from_host_rows(backend, weights, shape, bool(replace), stream))
     leaves = backend.floats(weights, FINITE_WEIGHTS)
     if leaves.ndim not in (1, 2):
         raise ValueError(f"weights has shape {leaves.shape}; pass [n] or [rows, n].")
@@ -81,6 +88,26 @@ def choice(
         if fault:
             raise _too_few(backend.get(leaves), 1 if replace else width)
         return backend.export(out)
+
+
+def _from_host_rows(
+    backend: Backend, weights: np.ndarray, shape: tuple[int, ...], replace: bool, stream: np.ndarray
+) -> np.ndarray:
+    """Draw what one tree over all the rows would give, without the memory for it."""
+    single = weights.dtype == np.float32
+    weights = np.require(weights, None, "CA") if single else backend.floats(weights, FINITE_WEIGHTS)
+    out = backend.empty((len(weights), *shape), np.int64)
+    width = out.size // len(out) if replace or not shape else shape[-1]
+    pair = (weights, np.empty(0)) if single else (np.empty(0, np.float32), weights)
+    high = weight_bounds("weights", weights.size).high
+    fault = entries.choose_in_rows(*pair, weights.shape[1], high, replace, stream, width, out)
+    if fault:
+        # A bad value in a later row comes before too few in an earlier one.
+        scaled = summable(weights.astype(np.float64))
+        if fault == BAD_VALUE:
+            return _from_host_rows(backend, scaled, shape, replace, stream)
+        raise _too_few(weights, 1 if replace else width)
+    return out
 
 
 def _own_framework(weights: ArrayLike) -> Framework:

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -21,11 +23,23 @@ def ragged(draw):
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
-@given(ragged(), st.sampled_from(["left", "right"]), st.sampled_from([(1, None), (2, None), (1, 5)]))
-def test_equals_numpys_pad(case, side, sizing):
+@given(
+    ragged(),
+    st.sampled_from(["left", "right"]),
+    st.sampled_from([(1, None), (2, None), (1, 5)]),
+    st.booleans(),
+)
+def test_equals_numpys_pad(case, side, sizing, cast):
     (items, axes, spelled), (multiple, length) = case, sizing
     batch = collate(
-        items, True, pad_value=-1, pad_axes=spelled, pad_side=side, pad_multiple=multiple, pad_length=length
+        items,
+        True,
+        pad_value=-1,
+        pad_axes=spelled,
+        dtypes={True: "int16"} if cast else None,
+        pad_side=side,
+        pad_multiple=multiple,
+        pad_length=length,
     )
     shape = np.max([item.shape for item in items], axis=0)
     shape[axes] = length or -(-shape[axes] // multiple) * multiple
@@ -96,6 +110,13 @@ def test_gradients_flow():
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         collate([{"x": np.ones((2, 3))}, {"x": np.full((3, 4), 300)}], **{"pad": "x", **options})
+
+
+def test_padded_batches_can_be_collated_and_split_again():
+    for axes in (0, 1):
+        batch = collate([np.ones((2, 2))] * 2, True, pad_axes=axes, pad_length=3)
+        first, _ = decollate(pickle.loads(pickle.dumps(collate([batch, batch]))))
+        assert type(first) is Padded and first.data.tolist() == batch.data.tolist()
 
 
 def test_masks_that_decollate_cannot_undo():

@@ -219,3 +219,30 @@ def test_the_largest_integer_is_no_exclusion(device):
     sampler = AliasSampler([1, 1], device=device)
     with refused(sampler, IndexError, "9223372036854775807"):
         sampler.sample(2, exclude=sampler._backend.put(np.array([2**63 - 1])))
+
+
+@pytest.mark.parametrize("replace", [True, False])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_choice_in_rows_follows_the_running_sums(dtype, replace):
+    """Whole weights make every sum exact, so a one-row tree with the same stream must agree."""
+    rng = np.random.default_rng(0)
+    for rows, items in [(70, 3), (9, 8), (40, 13), (5, 64), (30, 65), (9, 511), (3, 4097), (3, 32_000)]:
+        weights = (rng.integers(1, 9, (rows, items)) * (rng.random((rows, items)) < 0.7)).astype(dtype)
+        weights[:, [0, items // 2, -1]] = items // 8 + 1
+        drawn = choice(weights, (2, 3), replace, seed=1)
+        for row in range(rows):
+            tree = SumTree.from_weights(weights[row], seed=1)
+            tree.sample(row * 6)
+            for line in drawn[row]:
+                tree[:] = weights[row]
+                for item in line:
+                    assert item == tree.sample()
+                    tree[item] = weights[row, item] * replace
+
+
+def test_choice_in_rows_scales_huge_weights_and_names_a_bad_one_first():
+    assert choice([[0, 1, 0], [0, 0, 1e308]], 2).tolist() == [[1, 1], [2, 2]]
+    with pytest.raises(ValueError, match=r"weights\[1, 0\] is nan"):
+        choice(np.float32([[0, 0], [np.nan, 1]]), 1)
+    with pytest.raises(ValueError, match=r"weights\[1\] has 1 weights above 0, but the draw needs 2"):
+        choice(np.float32([[1, 1], [0, 1]]), 2, replace=False)

@@ -45,6 +45,10 @@ class Ops:
         """Whether this is a placeholder of a compiler, which has no values to read."""
         return False
 
+    def is_plain(self, array: Native, dtype: Any) -> bool:
+        """Whether this is only host memory, of a common numeric `dtype`, in a type that can be written to."""
+        return False
+
     def gpu_of(self, array: Native) -> int | None:
         kind, ordinal = array.__dlpack_device__()
         return int(ordinal) if kind in _DLPACK_GPU else None

@@ -15,6 +15,9 @@ class NumpyOps(Ops):
     joins_on_host = True
     to_numpy = share = staticmethod(np.asarray)  # type: ignore[assignment]
 
+    def is_plain(self, array: np.ndarray, dtype: np.dtype) -> bool:
+        return type(array) is np.ndarray and array.dtype == dtype and dtype.kind in "biuf"
+
     def gpu_of(self, array: np.ndarray) -> None:
         return None
 

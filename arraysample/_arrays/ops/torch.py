@@ -33,6 +33,10 @@ class TorchOps(Ops):
         except RuntimeError:  # The tensors of `torch.func` have no storage.
             return True
 
+    def is_plain(self, array: Native, dtype: Native) -> bool:
+        bare = type(array) is self.module.Tensor and not (array.requires_grad or self.is_traced(array))
+        return bare and array.is_cpu and array.dtype is dtype and not is_small_float(name_of(dtype))
+
     def is_decorated(self, array: Native) -> bool:
         """Whether this is of a subclass that only adds attributes and methods to a plain tensor."""
         cls, plain = type(array), self.module.Tensor

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from ..._nesting.containers import frame_columns, is_dataclass, is_namedtuple, is_pandas, members, rebuild
 from ..._nesting.origins import Origin, check_same
+from ..sequences import Padded
 from ..stacking import is_leaf
 
 Kind = str | type | None
@@ -18,6 +19,13 @@ class PerItem(list):
     """One value for each item of a batch. Its type tells `decollate` that it is not structure."""
 
     __module__ = "arraysample._collate_fields"  # The path that stored batches name, which is kept for good.
+
+
+class Stacked(Padded):
+    """Whole `Padded` batches, collated. Its type tells `decollate` that their first axis is not padded."""
+
+    __slots__ = ()
+    __module__ = PerItem.__module__
 
 
 def kind_of(value: object) -> Kind:
@@ -67,6 +75,8 @@ def _as_dict(container: object) -> dict[Any, Any]:
 
 def part_of(whole: object, keys: Sequence[Any], children: Sequence[Any]) -> Any:
     """Return one row of a container. Its attributes carry over only if they cannot describe its rows."""
+    if type(whole) is Stacked:
+        return Padded(*children)
     extras = [value for name, value in getattr(whole, "__dict__", {}).items() if name not in keys]
     carry = extras and all(value is None or isinstance(value, (str, bool)) for value in extras)
     return rebuild(whole, keys, children, [whole] if carry else ())

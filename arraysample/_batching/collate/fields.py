@@ -16,7 +16,8 @@ from ..._nesting.origins import Origin
 from ..sequences import Padded
 from ..stacking import concatenate, is_leaf, lengths_of, shape_of, stack_leaves, types_of
 from .alike import stack_alike
-from .columns import PerItem, columns_of, described, kinds_of, refuse_kinds, refuse_members
+from .boxes import Boxes
+from .columns import PerItem, Stacked, columns_of, described, kinds_of, refuse_kinds, refuse_members
 from .names import names_of
 from .output import Output, cast_exactly
 from .padding import FIRST, Axes, Padding
@@ -100,6 +101,8 @@ class Collator:
 
     def rebuild(self, containers: Sequence[Any], keys: Sequence[Hashable], children: Sequence[Any]) -> Any:
         first = containers[0]
+        if type(first) is Padded and len(shape_of(children[1])) > 2:
+            return Stacked(*children)
         # Comparing attributes is slow, and those of a mapping that is no dict only describe its contents.
         extras = hasattr(first, "__dict__") and vars(first).keys() - keys
         carry = extras and (isinstance(first, dict) or not isinstance(first, Mapping))
@@ -128,10 +131,14 @@ class Collator:
         if None in kinds_of(values, types):
             types = types_of(values := without_arrow(values, origin))
         lengths = lengths_of(values, types, origin, allow_none=True)
+        name = f"The pad_value for {origin.name(0)}"
         if axes == FIRST:
             mask = places = self.padding.mask(lengths, origin)
         else:
-            values, mask, places = self.padding.along(values, axes, origin)
+            boxes = Boxes(values, axes, self.padding, origin)
+            if dtype is None and (data := boxes.copied(value, name)) is not None:
+                return self._with_mask(data, boxes.mask, data)
+            values, mask, places = boxes.rows(), boxes.mask, boxes.places
             lengths = lengths_of(values, types_of(values), origin, allow_none=True)
         rows = concatenate(values, origin, lengths)
         if isinstance(rows, np.ndarray) and not is_numeric(rows.dtype):
@@ -140,6 +147,8 @@ class Collator:
             rows = cast_exactly(rows, dtype, origin.inside(lengths, indexed=axes == FIRST))
         elif isinstance(value, (float, np.floating)) and not lengths.any() and not any(map(is_leaf, values)):
             rows = rows.astype(np.float64)  # No item gives a dtype, so the padding does.
-        name = f"The pad_value for {origin.name(0)}"
-        data = self.output.deliver(spread(rows, places, value, name, self.output.shares(rows)))
-        return Padded(data, self.output.deliver(place(mask, rows))) if self.padding.masks else data
+        return self._with_mask(spread(rows, places, value, name, self.output.shares(rows)), mask, rows)
+
+    def _with_mask(self, data: Array, mask: np.ndarray, like: Array) -> Padded | Array:
+        data = self.output.deliver(data)
+        return Padded(data, self.output.deliver(place(mask, like))) if self.padding.masks else data

@@ -17,7 +17,7 @@ from ..._arrays.segments import offsets_of
 from ..._nesting.containers import check_depth, members, step
 from ..sequences import Padded
 from ..stacking import is_leaf, rows_of, shape_of
-from .columns import PerItem, described, part_of, remedy_for
+from .columns import PerItem, Stacked, described, part_of, remedy_for
 from .names import Names, field_names, names_of
 
 
@@ -64,7 +64,7 @@ class Splitter:
             return repeat(value)
         if isinstance(value, PerItem) or _is_plain_column(value):
             return self._counted(value, path)
-        if isinstance(value, Padded) and len(shape_of(value.mask)) >= 2:
+        if isinstance(value, Padded) and type(value) is not Stacked and len(shape_of(value.mask)) >= 2:
             return self._counted(_unpadded(value, path), path)
         if is_leaf(value := read(value, path) if is_column(value) else value):
             if not shape_of(value):
