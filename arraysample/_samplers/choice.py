@@ -95,7 +95,7 @@ def _from_host_rows(
 ) -> np.ndarray:
     """Draw what one tree over all the rows would give, without the memory for it."""
     single = weights.dtype == np.float32
-    weights = np.require(weights, None, "CA") if single else backend.floats(weights, FINITE_WEIGHTS)
+    weights = np.require(weights, None, ["C", "A"]) if single else backend.floats(weights, FINITE_WEIGHTS)
     out = backend.empty((len(weights), *shape), np.int64)
     width = out.size // len(out) if replace or not shape else shape[-1]
     pair = (weights, np.empty(0)) if single else (np.empty(0, np.float32), weights)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._checks.arguments import Integer, Size, flag, integer, item_count, one_of
+from ..._checks.arguments import Integer, flag, integer, item_count, one_of
 from ..._nesting.origins import Origin
 from ..lengths import padding_mask
 
@@ -14,8 +14,8 @@ Axes = tuple[int, ...]
 FIRST: Axes = (0,)
 
 
-def checked_axes(axes: Size, name: str) -> Axes:
-    listed: Any = axes if isinstance(axes, (tuple, list, range)) or np.ndim(axes) else [axes]
+def checked_axes(axes: Any, name: str) -> Axes:
+    listed = axes if isinstance(axes, (tuple, list, range)) or np.ndim(axes) else [axes]
     if not len(listed):
         raise ValueError(f"{name} is empty. Name at least one axis, or take the field out of pad=.")
     return tuple(integer(axis, name) for axis in listed)
