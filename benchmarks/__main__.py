@@ -24,7 +24,15 @@ parser.add_argument("--dialogues", help="a JSON Lines file of dialogues; default
 parser.add_argument(
     "--publish", action="store_true", help="run natively and for AVX2 alone, and rewrite docs/performance.md"
 )
+parser.add_argument(
+    "--against",
+    metavar="COMMIT",
+    help="compare with any earlier commit instead, in the sections starting and steps; it publishes nothing",
+)
+parser.add_argument("--rounds", type=int, default=3, help="of starting, with --against; default: 3")
 arguments = parser.parse_args()
+if arguments.against and (arguments.publish or set(arguments.sections) - {"starting", "steps"}):
+    parser.error("--against publishes nothing, and has only the sections starting and steps")
 
 # These are read at import.
 os.environ.update(dict.fromkeys(("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
@@ -36,8 +44,12 @@ warnings.simplefilter("ignore")
 logging.disable(logging.INFO)
 
 print(processor())
-for section in arguments.sections or SECTIONS:
-    if arguments.publish:
+for section in arguments.sections or (("starting", "steps") if arguments.against else SECTIONS):
+    if arguments.against and section == "starting":
+        importlib.import_module("benchmarks.beside").starting(arguments.against, arguments.rounds)
+    elif arguments.against:
+        importlib.import_module("benchmarks.beside").steps(arguments.against)
+    elif arguments.publish:
         publish(section)
     else:
         importlib.import_module(f"benchmarks.{section}").main()

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import tracemalloc
 from collections.abc import Callable
@@ -15,8 +13,8 @@ import numpy as np
 import torch
 
 from arraysample import AliasSampler, ReplayBuffer, SumTree, TrajectoryBuffer
-from benchmarks import released
-from benchmarks.timing import duration, print_header, print_row
+from benchmarks import beside, released
+from benchmarks.timing import duration, print_header
 
 MILLION = 10**6
 
@@ -36,35 +34,7 @@ from arraysample import *
 {code}
 print(time.perf_counter() - start)
 """
-    return _run(script, cache)
-
-
-def _run(script: str, cache: str, *arguments: str) -> float:
-    command, environment = (
-        [sys.executable, "-c", script, *arguments],
-        {**os.environ, "NUMBA_CACHE_DIR": cache},
-    )
-    return float(subprocess.check_output(command, env=environment, cwd=released.ROOT))
-
-
-def _with_an_empty_cache() -> dict[str, float]:
-    """Time the first `add`, `sample` and `update` in new processes, by turns with the first release."""
-    script = """
-import importlib, sys, time
-sys.path.append(sys.argv[2])
-package = importlib.import_module(sys.argv[1])
-start = time.process_time()
-buffer = package.ReplayBuffer(8)
-buffer.add(1)
-buffer.update(buffer.sample(1), 1)
-print(time.process_time() - start)
-"""
-    packages = {"ours": "arraysample", released.COMMIT: released.NAME}
-    samples: dict[str, list[float]] = {name: [] for name in packages}
-    for name in [*packages] * 3:
-        with tempfile.TemporaryDirectory() as cache:
-            samples[name].append(_run(script, cache, packages[name], str(released.folder())))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return beside.in_new_process(script, cache)
 
 
 def _bytes_kept(work: Callable[[], object]) -> int:
@@ -106,8 +76,7 @@ def main() -> None:
             first, *later = (_in_new_process(code, cache) for _ in range(4))
         print(f"| {work} | {duration(first)} | {duration(statistics.median(later))} |", flush=True)
 
-    print_header("Compiling, with an empty cache")
-    print_row("the first `add`, `sample` and `update`", _with_an_empty_cache(), 2)
+    beside.starting(released.COMMIT, 3)
 
     print_header("Memory, a million items", ("Object", "Bytes an item", "Limit"))
     weights = np.ones(MILLION)

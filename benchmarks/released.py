@@ -1,4 +1,4 @@
-"""The first release, imported beside today's code so that one run can interleave the two."""
+"""An earlier commit, imported beside today's code so that one run can interleave the two."""
 
 from __future__ import annotations
 
@@ -11,23 +11,25 @@ import tarfile
 from pathlib import Path
 from types import ModuleType
 
-COMMIT = "a8fc687"
-NAME = f"arraysample_{COMMIT}"
+COMMIT = "a8fc687"  # The first release.
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def folder() -> Path:
-    """Return a folder that holds the release as the package NAME, taken from git's history."""
-    target = ROOT / "build" / COMMIT
-    if not (target / NAME).exists():
-        archive = subprocess.check_output(["git", "archive", COMMIT, "arraysample", "kernels"], cwd=ROOT)
+def unpacked(commit: str = COMMIT) -> Path:
+    """Return the folder of a commit's package, under a name of its own, taken from git's history."""
+    command = ["git", "rev-parse", "--short", "--verify", f"{commit}^{{commit}}"]
+    short = subprocess.check_output(command, cwd=ROOT, text=True).strip()
+    target = ROOT / "build" / short / f"arraysample_{short}"
+    if not target.exists():
+        archive = subprocess.check_output(["git", "archive", short, "arraysample", "kernels"], cwd=ROOT)
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(target, filter="data")
-        (target / "arraysample").rename(target / NAME)
+            files.extractall(target.parent, filter="data")
+        (target.parent / "arraysample").rename(target)
     return target
 
 
 @functools.cache
-def package() -> ModuleType:
-    sys.path.append(str(folder()))
-    return importlib.import_module(NAME)
+def package(commit: str = COMMIT) -> ModuleType:
+    folder = unpacked(commit)
+    sys.path.append(str(folder.parent))
+    return importlib.import_module(folder.name)

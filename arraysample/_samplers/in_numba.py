@@ -1,13 +1,15 @@
 """`SumTree` and `AliasSampler` as arguments of users' `numba.njit` functions.
 
 Compiled code gets pointers into the object's own arrays, and a reference that keeps those arrays alive even
-if `load_state_dict` replaces them.
+if `load_state_dict` replaces them. Numba never drops the references of a function that raises. So the
+end of a call lets go of the object, unless the call stored it, as in a generator or a jitclass.
 """
 
 from __future__ import annotations
 
 import hashlib
 import operator
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,6 +42,7 @@ from .._checks.inputs import (
 )
 from ..kernels.compiler.routines import Span, register
 from ..kernels.cpu.cache import SOURCES
+from ..kernels.cpu.intrinsics import place
 from ..kernels.cpu.single import find_leaf, sample_one, sample_one_alias, set_leaf
 from ..kernels.shared.tree import bad_index, bad_value, root
 
@@ -63,11 +66,16 @@ class _Handle(types.Type):
 
 
 class _TreeHandle(_Handle):
-    ARRAYS: ClassVar = {"nodes": types.float64, "meta": types.int64, "stream": types.int64}
+    ARRAYS: ClassVar = {
+        "nodes": types.float64,
+        "meta": types.int64,
+        "stream": types.int64,
+        "stored": types.int64,
+    }
 
 
 class _AliasHandle(_Handle):
-    ARRAYS: ClassVar = {"table": types.uint64, "stream": types.int64}
+    ARRAYS: ClassVar = {"table": types.uint64, "stream": types.int64, "stored": types.int64}
 
 
 _TREE, _ALIAS = _TreeHandle("SumTree"), _AliasHandle("AliasSampler")
@@ -75,9 +83,14 @@ _TREE, _ALIAS = _TreeHandle("SumTree"), _AliasHandle("AliasSampler")
 
 class _Model(models.StructModel):
     def __init__(self, manager: Any, handle: _Handle) -> None:
-        members = [("owner", types.MemInfoPointer(types.voidptr)), ("parts", types.pyobject)]
+        members = [("owner", types.MemInfoPointer(types.voidptr)), ("sampler", types.pyobject)]
         pointers = [(name, Span(dtype)) for name, dtype in handle.ARRAYS.items()]
         super().__init__(manager, handle, [*members, ("length", types.int64), *pointers])
+
+    def as_data(self, builder: Any, value: Any) -> Any:
+        """Numba calls this to put a value in memory that outlives a function."""
+        builder.store(cgutils.intp_t(1), place(builder, self.get(builder, value, "stored")))
+        return super().as_data(builder, value)
 
 
 for _handle in (_TreeHandle, _AliasHandle):
@@ -100,14 +113,17 @@ def _refuse_global(_context: Any, _builder: Any, _handle: _Handle, sampler: Any)
 
 
 def _parts(sampler: Any) -> tuple[Any, ...]:
-    """Return the object, its arrays, its length, and the address and length of each array."""
+    """Return a list of the object and its arrays, `stored`, the length, and where each array lies."""
     state = sampler._state
     if sampler._KIND == "SumTree":
         length, arrays = state.nodes.capacity, [state.nodes.values, state.nodes.meta]
     else:
         length, arrays = state.size, [state.table]
-    arrays.append(state.stream.for_draw())
-    return sampler, arrays, length, *(word for array in arrays for word in (array.ctypes.data, array.size))
+    # A structref stores a value without saying so.
+    stored = np.array(["numba.experimental.structref" in sys.modules], np.int64)
+    arrays += state.stream.for_draw(), stored
+    places = [word for array in arrays for word in (array.ctypes.data, array.size)]
+    return [sampler, arrays], stored, length, *places
 
 
 @unbox(_Handle)
@@ -118,7 +134,7 @@ def _unbox(handle: _Handle, sampler: Any, c: Any) -> NativeValue:
     parts = api.call_function_objargs(function, [sampler])
     api.decref(function)
     with builder.if_then(cgutils.is_not_null(builder, parts), likely=True):
-        native.parts = parts
+        native.sampler = sampler
         native.owner = api.nrt_meminfo_new_from_pyobject(cgutils.get_null_value(cgutils.voidptr_t), parts)
         native.length = api.long_as_longlong(api.tuple_getitem(parts, 2))
         for number, (name, dtype) in enumerate(handle.ARRAYS.items()):
@@ -129,12 +145,18 @@ def _unbox(handle: _Handle, sampler: Any, c: Any) -> NativeValue:
             span.start = builder.inttoptr(address, span.start.type)
             setattr(native, name, span._getvalue())
         api.decref(parts)
-    return NativeValue(native._getvalue(), is_error=cgutils.is_null(builder, parts))
+
+    def let_go() -> None:
+        with builder.if_then(cgutils.is_null(builder, builder.load(place(builder, native.stored)))):
+            owned = api.tuple_getitem(parts, 0)
+            api.list_setslice(owned, api.py_ssize_t(0), api.list_size(owned), None)
+
+    return NativeValue(native._getvalue(), is_error=cgutils.is_null(builder, parts), cleanup=let_go)
 
 
 @box(_Handle)
 def _box(handle: _Handle, value: Any, c: Any) -> Any:
-    sampler = c.pyapi.tuple_getitem(cgutils.create_struct_proxy(handle)(c.context, c.builder, value).parts, 0)
+    sampler = cgutils.create_struct_proxy(handle)(c.context, c.builder, value).sampler
     c.pyapi.incref(sampler)
     c.context.nrt.decref(c.builder, handle, value)
     return sampler

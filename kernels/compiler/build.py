@@ -56,7 +56,7 @@ def build(
     if callable(work):
         measure = _compile(work, [parameters[name] for name in inspect.signature(work).parameters], "int")
 
-    module = llvm.parse_assembly(entries_of(function.__name__, kernel, measure, llvm.get_process_triple()))
+    module = llvm.parse_assembly(entries_of(function.__name__, kernel, measure, machine.triple))
     module.data_layout = str(machine.target_data)
     for compiled in (kernel, measure):
         if isinstance(compiled, Compiled):

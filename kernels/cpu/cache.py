@@ -48,10 +48,10 @@ def _paths(name: str, key: bytes) -> list[Path]:
     """Return where Numba would keep a file, and then the user's own place, for when that is read-only."""
     chosen = os.environ.get("NUMBA_CACHE_DIR")
     users = os.environ.get("LOCALAPPDATA" if os.name == "nt" else "XDG_CACHE_HOME")
-    folders = (
-        Path(chosen, "arraysample") if chosen else _KERNELS / "cpu" / "__pycache__",
-        Path(users or os.path.expanduser("~/.cache"), "numba", "arraysample"),
-    )
+    folders = [Path(chosen, "arraysample") if chosen else _KERNELS / "cpu" / "__pycache__"]
+    # A container's user may have no home, and then "~" stays as it is.
+    if os.path.isabs(users := users or os.path.expanduser("~/.cache")):
+        folders.append(Path(users, "numba", "arraysample"))
     return [folder / f"{name}.{key.hex()[:16]}.kernel" for folder in folders]
 
 

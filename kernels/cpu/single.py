@@ -6,9 +6,15 @@ from ..shared.alias import resolve, slot_and_coin
 from ..shared.layout import COUNTER, DEPTH, FAN, FAN_BITS, KEY, NONZERO, OFFSETS, PREFIX_GAP
 from ..shared.signatures import Floats, Ints, Mutable, Words
 from ..shared.tree import Pointer, choose_child, draw_target, root
-from .intrinsics import prefetch, shifted
-from .jit import kernel, routine
+from .intrinsics import I64, Builder, place, prefetch, shifted
+from .jit import intrinsic, kernel, routine
 from .walk import step_down, store_leaf
+
+
+@intrinsic
+def _next_counter(builder: Builder, stream: Pointer) -> int:
+    """Take a counter in one step, since the threads of a user's compiled code hold no lock."""
+    return builder.atomic_rmw("add", place(builder, stream, COUNTER), I64(1), "monotonic")
 
 
 @routine
@@ -34,8 +40,7 @@ def sample_one(nodes: Floats, meta: Ints, stream: Mutable[Ints]) -> int:
     total = nodes[root(meta)]
     if total == 0.0:
         return -1
-    stream[COUNTER] += 1
-    return find_leaf(nodes, meta, draw_target(total, stream[KEY], stream[COUNTER] - 1, 0))
+    return find_leaf(nodes, meta, draw_target(total, stream[KEY], _next_counter(stream), 0))
 
 
 @routine
@@ -59,6 +64,5 @@ def set_leaf(nodes: Pointer, meta: Pointer, index: int, value: float) -> None:
 @kernel()
 def sample_one_alias(table: Words, stream: Mutable[Ints]) -> int:
     """Return a draw from an alias table, and move the stream."""
-    slot, coin = slot_and_coin(len(table), stream[KEY], stream[COUNTER], 0)
-    stream[COUNTER] += 1
+    slot, coin = slot_and_coin(len(table), stream[KEY], _next_counter(stream), 0)
     return resolve(table[slot], slot, coin)

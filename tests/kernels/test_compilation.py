@@ -106,6 +106,34 @@ def test_a_folder_that_cannot_be_written_gives_way_to_the_users(places):
     assert not cache.write("a", key, b"code") and cache.read("a", key) is None
 
 
+def test_a_user_without_a_home_gets_no_folder_named_after_one(places, monkeypatch):
+    places[0].touch()
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr("os.path.expanduser", lambda path: path)
+    monkeypatch.chdir(places[0].parent)
+    assert not cache.write("a", cache.key_for([]), b"code") and len(list(places[0].parent.iterdir())) == 1
+
+
+def test_code_that_was_compiled_under_numbas_debugging_options_runs_without_numba(places):
+    options = dict.fromkeys(("NUMBA_BOUNDSCHECK", "NUMBA_DEBUGINFO", "NUMBA_DEBUG_NRT"), "1")
+    assert run_python("-c", ONE_KERNEL, **options, NUMBA_OPT="0").split() == ["0", "True"]
+    assert run_python("-c", ONE_KERNEL).split() == ["0", "False"]
+
+
+@pytest.mark.parametrize(
+    "triple", ["arm64-apple-darwin", "aarch64-linux-gnu", "x86_64-pc-windows-msvc", "ppc64le-linux-gnu"]
+)
+def test_a_kernel_compiles_for_other_systems(triple):
+    import llvmlite.binding as llvm
+
+    from arraysample.kernels.compiler.build import build
+
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    kernel, machine = KERNELS["sample_one_alias"], llvm.Target.from_triple(triple).create_target_machine()
+    needed, compiled = build(kernel.function, kernel.work, machine)
+    assert b"entry" in compiled and all(name.startswith(("Py", "arraysample_")) for name in needed)
+
+
 def test_a_full_disk_and_a_numba_with_other_private_names_fail_no_call(places, tmp_path):
     hindrances = """
 import resource, numba.core.codegen

@@ -1,7 +1,9 @@
 """`sample()` with no size, and the samplers as arguments of users' compiled functions."""
 
+import gc
 import math
 import sys
+import weakref
 
 import numba
 import numpy as np
@@ -126,11 +128,80 @@ def test_loading_a_state_under_compiled_code_is_safe():
             yield tree.total
 
     tree = SumTree.from_weights(np.ones(10**5))
-    running = totals(tree)
+    running, old = totals(tree), weakref.ref(tree._state.nodes.values)
     tree.load_state_dict(SumTree.from_weights([2]).state_dict())
-    assert (next(running), get(tree, 0)) == (10**5, (2, 2, 1))
+    assert old() is not None and (next(running), get(tree, 0)) == (10**5, (2, 2, 1))
     with pytest.raises(IndexError):
         put(tree, 1, 1.0)
+
+
+def test_threads_take_counters_of_their_own():
+    """In a process of its own, since Numba's threads do not survive a later test's fork."""
+    script = """
+import numba, numpy as np
+from arraysample import AliasSampler, SumTree
+
+@numba.njit(parallel=True)
+def draws(table, tree, out):
+    for j in numba.prange(len(out)):
+        out[j, 0], out[j, 1] = table.sample(), tree.sample()
+
+def samplers():
+    return AliasSampler(np.ones(10**4), seed=0), SumTree.from_weights(np.ones(10**4), seed=0)
+
+shared, out = samplers(), np.empty((2 * 10**6, 2), np.int64)
+draws(*shared, out)
+for drawn, used, fresh in zip(out.T, shared, samplers()):
+    print((np.bincount(drawn) == np.bincount(fresh.sample(len(out)))).all(), used.sample() == fresh.sample())
+"""
+    assert run_python("-c", script, NUMBA_NUM_THREADS="4").split() == ["True"] * 4
+
+
+@numba.njit
+def put_and_catch(trees):
+    try:
+        put(trees[0], 0, -1.0)
+    except Exception:
+        return trees[0]
+
+
+@numba.njit
+def draw_and_raise(sampler):
+    raise KeyError(draws(sampler, np.empty(1, np.int64)).sample())
+
+
+@pytest.mark.parametrize(
+    ("build", "call"),
+    [
+        (SumTree.from_weights, lambda tree: put(tree, 0, -1.0)),
+        (SumTree.from_weights, lambda tree: get(tree, 9)),
+        (SumTree.from_weights, lambda tree: {}[put_and_catch((tree,)) is tree]),
+        (AliasSampler, draw_and_raise),
+    ],
+)
+def test_an_exception_leaks_no_object(build, call):
+    sampler = build([1, 2])
+    with pytest.raises((ValueError, LookupError)):
+        call(sampler)
+    alive = weakref.ref(sampler)
+    del sampler
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_jitclass_keeps_an_object_alive_for_as_long_as_it_lives():
+    @numba.experimental.jitclass([("tree", numba.typeof(SumTree(1)))])
+    class Holder:
+        def __init__(self, tree):
+            self.tree = tree
+
+    tree = SumTree.from_weights([1, 2])
+    holder, alive = Holder(tree), weakref.ref(tree)
+    del tree
+    assert holder.tree is alive() and get(holder.tree, 1) == (2, 3, 2)
+    del holder
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_users_cache_serves_only_the_same_sources(tmp_path):
