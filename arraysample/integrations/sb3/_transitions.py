@@ -45,6 +45,10 @@ class Transitions:
         dtypes = {"action": action, "reward": np.float32}
         self._new_rows = partial(ReplayBuffer, self._ring * envs, dtypes, prioritized=False)
         self._rows = self._new_rows()
+        # Whether `extend`, which is quicker than `write`, is known to fill the next row. A failure or a
+        # pickle leaves that in doubt.
+        self._at_cursor = False
+        self._pair = NOW_AND_NEXT * envs
         self.sampler = None if alpha is None else PrioritizedSampler(length * envs, alpha)
         # How many transitions follow in the episode. For an open one, `following` finds that from the age.
         self._following = np.zeros((self._ring, envs), np.int32)
@@ -56,7 +60,7 @@ class Transitions:
 
     def pickled(self) -> dict[str, Any]:
         rows, pieces = in_pieces(self._rows, self._new_rows)
-        return {**self.__dict__, "_rows": rows, "pieces": pieces}
+        return {**self.__dict__, "_rows": rows, "_at_cursor": False, "pieces": pieces}
 
     @classmethod
     def unpickled(cls, state: dict[str, Any]) -> Transitions:
@@ -86,13 +90,15 @@ class Transitions:
     def _append(self, fields: Fields, beginning: set[int], latest: list[bytes], ended: list[int]) -> None:
         count, envs = self.count, self.envs
         row = count % self._ring
-        if count >= self._ring or row * envs < len(self._rows):
-            self._rows.write(np.arange(row * envs, (row + 1) * envs), fields)
-        else:
+        at_cursor, self._at_cursor = self._at_cursor or row * envs == len(self._rows), False
+        if at_cursor:
             self._rows.extend(fields)
+        else:
+            self._rows.write(np.arange(row * envs, (row + 1) * envs), fields)
         self._following[row], self._tails[row] = _OPEN, _UNMADE
         tails = self._close_episodes(beginning) if beginning and count else None
         self._tails[row - 1], self._latest, self._ended, self.count = tails, latest, set(ended), count + 1
+        self._at_cursor = at_cursor
         if self.sampler is not None:
             self.sampler.add(np.arange(envs) + count % self.length * envs)
 
@@ -114,7 +120,7 @@ class Transitions:
         held = min(self.count, self.length)
         positions = random.randint(0, held, size)
         slots = self.slots(positions, random.randint(0, self.envs, size) if self.envs > 1 else 0)
-        if max(self.first, default=0) > self.count - held:
+        if self.first and max(self.first) > self.count - held:
             absent = self._ages(slots) >= self.count - np.take(self.first, slots % self.envs)
             if absent.any():
                 slots[absent] = self.draw(absent.sum(), random)
@@ -123,7 +129,9 @@ class Transitions:
     def slots(self, positions: np.ndarray, envs: np.ndarray | int) -> np.ndarray:
         """Return the slots for positions in SB3's ring, which has no spare rows."""
         newest = self.count - 1
-        rows = (newest % self._ring - (newest % self.length - positions) % self.length) % self._ring
+        rows = positions
+        if newest >= self.length:
+            rows = (newest % self._ring - (newest % self.length - positions) % self.length) % self._ring
         return rows * self.envs + envs if self.envs > 1 else rows
 
     def _ages(self, slots: np.ndarray) -> np.ndarray:
@@ -145,7 +153,7 @@ class Transitions:
     def pairs(self, slots: np.ndarray) -> Fields:
         """Return every field, with the slots' own values at `[0]`, and their `next_obs` at `[1]`."""
         # Where the next row is not written yet, any other will do, since there is a tail.
-        found = self._rows[np.add.outer((0, self.envs), slots) % len(self._rows)]
+        found = self._rows[(slots + self._pair) % (min(self.count, self._ring) * self.envs)]
         if len(beyond := self._tails.take(slots).nonzero()[0]):
             last = self._last_observations(slots[beyond])
             for name in self.names:
