@@ -9,7 +9,9 @@ import numpy as np
 
 from ..shared import shared
 from ..shared.graph import (
+    Edges,
     aim,
+    as_graph,
     bad_node,
     coin_and_fraction,
     distinct_edges,
@@ -20,19 +22,11 @@ from ..shared.graph import (
     table_entry,
 )
 from ..shared.layout import BAD_INDEX, COUNTER, KEY, OK
-from ..shared.signatures import Floats, Ints, Ints32, Mutable, Words
+from ..shared.signatures import Floats, Ints, Mutable
 from ..shared.tree import Pointer
 from .intrinsics import prefetch, scratch, shifted
 from .jit import kernel, routine
 from .walk import AHEAD, CHUNK
-
-Edges = tuple[Ints, Ints32, Floats, Words]  # `offsets`, `columns`, `weights` and `table`.
-
-
-@shared
-def as_graph(edges: Edges) -> tuple:
-    offsets, columns, weights, table = edges
-    return offsets, columns, weights, table, len(table) > 0
 
 
 @shared

@@ -57,15 +57,16 @@ class Kernel:
             entry = pool.in_parts(entry, self.names.index("stream"), list(map(self.names.index, self.parts)))
         return entry
 
-    def _with_scratch(self, entry: Callable[..., Any], lengths: Callable[..., Any]) -> Callable[..., Any]:
-        positions = list(map(self.names.index, inspect.signature(lengths).parameters))
-        dtypes = [parameter.dtype for parameter in parameters_of(self.function)]
+    def of_arguments(self, function: Callable[..., Any]) -> Callable[[Sequence[Any]], Any]:
+        """Turn a function of the parameters that it names into one of a call's arguments."""
+        positions = list(map(self.names.index, inspect.signature(function).parameters))
+        return lambda arguments: function(*[arguments[position] for position in positions])
 
-        def call(*arguments: Any) -> Any:
-            wanted = lengths(*[arguments[position] for position in positions])
-            return entry(*arguments, *map(np.empty, wanted, dtypes[-len(wanted) :]))
-
-        return call
+    def _with_scratch(self, entry: Callable[..., Any], scratch: Callable[..., Any]) -> Callable[..., Any]:
+        lengths_of, dtypes = self.of_arguments(scratch), [each.dtype for each in parameters_of(self.function)]
+        return lambda *arguments: entry(
+            *arguments, *map(np.empty, lengths_of(arguments), dtypes[len(arguments) :])
+        )
 
 
 def kernel(

@@ -27,8 +27,8 @@ def keyed_sample(nodes: Floats, meta: Ints, key: Ints, strata: int, out: Mutable
 
 
 @kernel()
-def keyed_alias(table: Words, key: Ints, out: Mutable[Ints]) -> int:
-    return sample_alias(table, _start(scratch(2, np.int64), key), out)
+def keyed_alias(table: Words, key: Ints, out: Mutable[Ints]) -> None:
+    sample_alias(table, _start(scratch(2, np.int64), key), out)
 
 
 @kernel()

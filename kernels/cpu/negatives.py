@@ -12,6 +12,8 @@ from ..shared.negatives import (
     ATTEMPTS,
     BUCKET,
     OVERFLOWED,
+    Rows,
+    Sampler,
     bucket_for,
     buckets_of,
     chance_of,
@@ -20,7 +22,7 @@ from ..shared.negatives import (
     holds,
     make_distinct,
 )
-from ..shared.signatures import Floats, Ints, Ints32, Mutable, Words
+from ..shared.signatures import Floats, Ints, Ints32, Mutable
 from ..shared.sparse import EMPTY
 from ..shared.tree import Pointer
 from .intrinsics import (
@@ -34,10 +36,6 @@ from .intrinsics import (
 )
 from .jit import intrinsic, kernel
 from .walk import CHUNK, any_bad_index
-
-Rows = tuple[Ints, Ints32, Ints32]
-# The alias table, `rows`, `trees`, and how many items each row can draw.
-Sampler = tuple[Words, Rows, tuple[Floats, Ints, Floats, Ints], Ints]
 
 
 @intrinsic

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..shared.graph import edges_of
+from ..shared.graph import Edges, as_graph, edges_of
 from ..shared.layout import BAD_INDEX, COUNTER, KEY, OK
 from ..shared.node2vec import (
     REJECTED,
@@ -18,7 +18,7 @@ from ..shared.node2vec import (
 )
 from ..shared.signatures import Floats, Ints, Mutable
 from ..shared.tree import Pointer
-from .graph import Edges, any_bad_node, as_graph, propose_all
+from .graph import any_bad_node, propose_all
 from .intrinsics import prefetch, scratch, shifted
 from .jit import kernel, routine
 from .walk import CHUNK

@@ -6,14 +6,10 @@ import numpy as np
 
 from .launcher import Array, Launcher, one_block
 from .protocol import REPORT_WORDS
+from .twins import twin
 
-
-def keyed_sample(gpu: Launcher, nodes: Array, meta: Array, key: Array, strata: int, out: Array) -> None:
-    gpu.spread("keyed_sample", out.size, nodes, meta, key, strata, out.size, out, *gpu.new_call("sample"))
-
-
-def keyed_alias(gpu: Launcher, table: Array, key: Array, out: Array) -> None:
-    gpu.spread("keyed_alias", out.size, table, table.size, key, out.size, out)
+keyed_sample = twin("keyed_sample", called="sample")
+keyed_alias, unround_total, narrow_float64 = map(twin, ("keyed_alias", "unround_total", "narrow_float64"))
 
 
 def keyed_draw_slots(gpu: Launcher, *arguments: Array) -> None:
@@ -21,10 +17,6 @@ def keyed_draw_slots(gpu: Launcher, *arguments: Array) -> None:
     results = indices.size, indices, weights, drawn, gpu.driver.empty(REPORT_WORDS, np.int64)
     call = gpu.new_call("draw_slots")
     gpu.driver.launch("keyed_draw_slots", 1, one_block(indices.size), (*given, *results, *call))
-
-
-def unround_total(gpu: Launcher, nodes: Array, meta: Array, targets: Array) -> None:
-    gpu.spread("unround_total", targets.size, nodes, meta, targets, targets.size)
 
 
 def copy_into(gpu: Launcher, values: Array, out: Array, start: int = 0) -> None:
@@ -36,7 +28,3 @@ widen_int32 = narrow_int64 = copy_into
 
 def widen_float32(gpu: Launcher, values: Array, out: Array) -> None:
     gpu.spread("widen", out.size, values, out.size, out)
-
-
-def narrow_float64(gpu: Launcher, values: Array, out: Array) -> None:
-    gpu.spread("narrow", out.size, values, out.size, out)

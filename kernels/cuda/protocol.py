@@ -1,5 +1,7 @@
 """The numbers that the launching code and the kernels agree on."""
 
+from ..shared import shared
+
 MAX_THREADS = 512  # In a block. The kernels are compiled to fit.
 
 # `status` is on the device.
@@ -27,3 +29,9 @@ LISTED, AT_CURSOR, CHANGED = 0, 1, 2
 # Its phases. REFRESH + n recomputes the parents of level n, and one more phase follows the root's.
 CHECK, CLAIM, STORE, REFRESH = 0, 1, 2, 3
 EVERY_PHASE = 64
+
+
+@shared
+def pieces_of(replace: bool, width: int) -> int:
+    """Return how many threads share a row. Sixteen independent draws repay one for opening its range."""
+    return max(1, width // 16) if replace else 1

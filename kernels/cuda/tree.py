@@ -8,6 +8,7 @@ from ..shared.layout import NONZERO, OK
 from ..shared.tree import ROUND
 from .launcher import Array, Launcher, one_block, take_draws
 from .protocol import REFRESH, SET
+from .twins import twin
 from .writes import write_batch
 
 
@@ -30,26 +31,13 @@ def write(
     return OK
 
 
-def read(gpu: Launcher, values: Array, size: int, total_at: int, indices: Array, out: Array) -> int:
-    call = gpu.new_call("read" if total_at < 0 else "read_shares")
-    gpu.spread("read", out.size, values, size, total_at, indices, out.size, out, *call)
-    return OK
-
-
-def reduce(gpu: Launcher, nodes: Array, meta: Array, starts: Array, stops: Array, out: Array) -> int:
-    gpu.spread("reduce", out.size, nodes, meta, starts, stops, out.size, out, *gpu.new_call("reduce"))
-    return OK
-
-
-def search(gpu: Launcher, nodes: Array, meta: Array, targets: Array, out: Array) -> int:
-    gpu.spread("search", out.size, nodes, meta, targets, out.size, out, *gpu.new_call("search"))
-    return OK
+read = twin("read", called=lambda total_at: "read" if total_at < 0 else "read_shares")
+reduce, search, _sample = map(twin, ("reduce", "search", "sample"))
 
 
 def sample(gpu: Launcher, nodes: Array, meta: Array, stream: np.ndarray, strata: int, out: Array) -> int:
     if out.size:
-        draws = (*take_draws(stream, out.size), strata, out.size, out)
-        gpu.spread("sample", out.size, nodes, meta, *draws, *gpu.new_call("sample"))
+        _sample(gpu, nodes, meta, stream, strata, out)
     return gpu.draw_outcome(meta, stream, out.size)
 
 

@@ -16,11 +16,20 @@ from . import shared
 from .alias import resolve, slot_and_coin
 from .layout import FAN, FAN_BITS
 from .philox import LOW, philox
+from .signatures import Floats, Ints, Ints32, Words
 from .sparse import EMPTY, cell_of, clear
 from .tree import Pointer, scale
 from .without_replacement import LINKS, draw_from_range, scratch_groups
 
 _SPARE_BITS = np.uint64(11)
+
+Edges = tuple[Ints, Ints32, Floats, Words]  # `offsets`, `columns`, `weights` and `table`.
+
+
+@shared
+def as_graph(edges: Edges) -> tuple:
+    offsets, columns, weights, table = edges
+    return offsets, columns, weights, table, len(table) > 0
 
 
 @shared

@@ -14,6 +14,7 @@ from __future__ import annotations
 from . import shared
 from .alias import resolve, slot_and_coin
 from .layout import CAPACITY
+from .signatures import Floats, Ints, Ints32, Words
 from .sparse import EMPTY, cell_of, clear, find, hashed
 from .tree import Pointer, draw_target, reduce_range
 from .without_replacement import draw_between
@@ -26,6 +27,10 @@ OVERFLOWED = -2  # In the last cell of a bucket that could not hold all its item
 _DRAW_ATTEMPTS = ATTEMPTS + 2  # What one draw can use of its counter's attempts.
 _REDRAWS = 4  # How often a repeated item is drawn again before the pieces take over.
 _BY_PIECES = (_REDRAWS + 1) * _DRAW_ATTEMPTS  # The first attempt that they use.
+
+Rows = tuple[Ints, Ints32, Ints32]
+# The alias table, `rows`, `trees`, and how many items each row can draw.
+Sampler = tuple[Words, Rows, tuple[Floats, Ints, Floats, Ints], Ints]
 
 
 @shared

@@ -85,7 +85,7 @@ def test_without_the_last_write_check_only_duplicates_go_wrong():
 def run_read(values, size, out):
     kernel = PtxKernel((ROOT / "kernels/cuda/ptx/read.ptx").read_text())
     status, report = np.zeros(2, np.int64), np.zeros(5, np.int64)
-    kernel.run(1, 32, [values, size, -1, np.arange(4), 4, out, status, report, 1], seed=0)
+    kernel.run(1, 32, [values, 4, size, -1, np.arange(4), 4, out, 4, status, report, 1], seed=0)
     return out
 
 

@@ -155,9 +155,9 @@ class CudaBackend:
         self._launcher = launcher = self.lock.launcher
         weakref.finalize(self, _report_at_end, launcher, self.lock.cast_fields, PID[0])
         self._tensors = Tensors(self._driver.ordinal) if self._driver.owner is TORCH else None
-        functions = {name: partial(getattr(cuda, name), launcher) for name in cuda.__all__}
+        functions = {name: partial(function, launcher) for name, function in cuda.FUNCTIONS.items()}
         for name in _CHECKED_ON_DEVICE:
-            functions[name] = partial(_wait_if_from_host, launcher, self._uploads, getattr(cuda, name))
+            functions[name] = partial(_wait_if_from_host, launcher, self._uploads, cuda.FUNCTIONS[name])
         self.kernels: Any = SimpleNamespace(**functions, load=lambda *_names: None)
         self.stager: Callable[..., Any] = partial(RowStager, self._driver, self.lock.cast_fields)
         self.view: Callable[..., Raw] = view

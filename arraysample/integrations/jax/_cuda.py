@@ -13,13 +13,13 @@ from ..._arrays.ops import Ops
 from ..._devices.cuda.driver import Driver, Raw
 from ..._devices.cuda.faults import late_error
 from ..._devices.cuda.rows import RowStager
-from ...kernels import cuda
-from ...kernels.cuda import keyed
+from ...kernels.cuda import FUNCTIONS, keyed
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.shared.layout import BAD_RANGE
 from ._inputs import beta_error
 from ._program import Array, Columns, Program, Table
 
+_FUNCTIONS = {**FUNCTIONS, "copy_into": keyed.copy_into}
 _lock = threading.RLock()
 # By ordinal. A result that is only read has nowhere to keep a fault, so all objects on a GPU share a report.
 _launchers: dict[int, Launcher] = {}
@@ -89,8 +89,7 @@ def launch(program: Program, context: Context, results: Sequence[Buffer], *opera
             launcher.resume()  # Another object's rejection must not hold this one back.
             arrays = {number: _lane_of(array, lane) for number, array in whole.items()}
             for kernel, arguments in program.steps:
-                function = getattr(keyed, kernel, None) or getattr(cuda, kernel)
-                function(launcher, *(_argument(driver, arrays, given) for given in arguments))
+                _FUNCTIONS[kernel](launcher, *(_argument(driver, arrays, given) for given in arguments))
 
 
 def check() -> None:

@@ -5,24 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import cuda
 from numba.cuda.extending import intrinsic
 
 from ...shared import shared
+from ...shared.layout import BAD_INDEX
+from ...shared.signatures import Ints
+from ...shared.tree import bad_index
 from ..protocol import CODE, LIMIT, POSITION, REJECTED, TICKET, VALUE
 
-KERNELS: list[Callable[..., None]] = []
+Call = tuple[Ints, Ints, int]  # `status`, `report` and the ticket, with which a kernel can reject a call.
+Draws = tuple[int, int]  # A stream's key and counter.
+
+KERNELS: dict[Callable[..., None], bool] = {}  # Whether each is a twin.
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Mark a function to be built into a PTX file of its name."""
-    KERNELS.append(function)
+    """Mark a function to be built into a PTX file of its name. Its arrays are bare pointers."""
+    KERNELS[function] = False
+    return function
+
+
+def twin(function: Callable[..., None]) -> Callable[..., None]:
+    """`kernel` for one that `kernels.cuda.twins` launches. Its arrays have a `len`."""
+    KERNELS[function] = True
     return function
 
 
 @intrinsic
-def shifted(_typing: Any, pointer: Any, count: Any) -> Any:
-    return pointer(pointer, count), lambda _context, builder, _signature, a: builder.gep(a[0], [a[1]])
+def shifted(_typing: Any, array: Any, count: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, a: Any) -> Any:
+        if not isinstance(a[0].type, ir.LiteralStructType):
+            return builder.gep(a[0], [a[1]])
+        return builder.insert_value(a[0], builder.gep(builder.extract_value(a[0], 0), [a[1]]), 0)
+
+    return array(array, count), generate
 
 
 def _atomic(operation: str) -> Any:
@@ -52,7 +70,7 @@ def threads() -> int:
 
 
 @shared
-def reject(call: tuple, code: int, position: int, value: int, limit: int) -> None:
+def reject(call: Call, code: int, position: int, value: int, limit: int) -> None:
     """Hold back the writes of this call and of later ones. The first thread to do so tells the host."""
     status, report, ticket = call
     if atomic_max(status, REJECTED, ticket) == 0 and report[TICKET] == 0:
@@ -61,3 +79,16 @@ def reject(call: tuple, code: int, position: int, value: int, limit: int) -> Non
         report[VALUE] = value
         report[LIMIT] = limit
         report[TICKET] = ticket
+
+
+@shared
+def own(scratch: Any) -> Any:
+    """Return this thread's part of a twin's scratch."""
+    return shifted(scratch, thread() * len(scratch))
+
+
+@shared
+def check_indices(indices: Ints, limit: int, call: Call) -> None:
+    for j in range(thread(), len(indices), threads()):
+        if bad_index(indices[j], limit):
+            reject(call, BAD_INDEX, j, indices[j], limit)

@@ -10,7 +10,7 @@ from ...shared.layout import BAD_RANGE, DEPTH
 from ...shared.power import bits_of
 from ...shared.signatures import Floats, Floats32, Ints, Ints32, Words
 from ...shared.tree import bad_value, root
-from .common import kernel, reject, thread, threads
+from .common import Call, kernel, reject, thread, threads, twin
 from .priority import draw_slots, draw_uniform
 from .tree import sample
 
@@ -18,25 +18,15 @@ for _kernel in (draw_slots, draw_uniform, sample):
     shared(_kernel)
 
 
-@kernel
-def keyed_sample(
-    nodes: Floats,
-    meta: Ints,
-    key: Ints,
-    strata: int,
-    count: int,
-    out: Ints,
-    status: Ints,
-    report: Ints,
-    ticket: int,
-) -> None:
-    sample(nodes, meta, key[0], 0, strata, count, out, status, report, ticket)
+@twin
+def keyed_sample(nodes: Floats, meta: Ints, key: Ints, strata: int, out: Ints, call: Call) -> None:
+    sample(nodes, meta, (key[0], 0), strata, out, call)
 
 
-@kernel
-def keyed_alias(table: Words, size: int, key: Ints, count: int, out: Ints) -> None:
-    for j in range(thread(), count, threads()):
-        slot, coin = slot_and_coin(size, key[0], j, 0)
+@twin
+def keyed_alias(table: Words, key: Ints, out: Ints) -> None:
+    for j in range(thread(), len(out), threads()):
+        slot, coin = slot_and_coin(len(table), key[0], j, 0)
         out[j] = resolve(table[slot], slot, coin)
 
 
@@ -72,17 +62,16 @@ def keyed_draw_slots(
         draw_uniform(meta, stamps, key[0], 0, count, indices, weights, drawn, status, unread, ticket)
 
 
-@kernel
-def unround_total(nodes: Floats, meta: Ints, targets: Floats, count: int) -> None:
-    """Bring back to the total each prefix sum that is the total rounded up to float32."""
+@twin
+def unround_total(nodes: Floats, meta: Ints, targets: Floats) -> None:
     total = nodes[root(meta)]
-    for j in range(thread(), count, threads()):
+    for j in range(thread(), len(targets), threads()):
         if targets[j] == np.float32(total):
             targets[j] = min(targets[j], total)
 
 
-@kernel
-def narrow(values: Floats, count: int, out: Floats32) -> None:
+@twin
+def narrow_float64(values: Floats, out: Floats32) -> None:
     """CuPy's own cast would turn a result that is denormal in float32 into 0, unlike the CPU."""
-    for j in range(thread(), count, threads()):
+    for j in range(thread(), len(out), threads()):
         out[j] = values[j]

@@ -19,34 +19,27 @@ from ...shared.mixture import (
 )
 from ...shared.signatures import Ints, Words
 from ...shared.tree import bad_index
-from .common import kernel, reject, thread, threads
+from .common import Call, reject, thread, threads, twin
 
 
-@kernel
+@twin
 def read_mixture(
-    starts: Ints,
-    trees: Words,
-    shuffles: Words,
-    periods: int,
+    arrays: tuple[Ints, Words, Words],
     depth: int,
     positions: Ints,
-    listed: int,
     start: int,
     step: int,
-    total: int,
     sources: Ints,
     indices: Ints,
-    status: Ints,
-    report: Ints,
-    ticket: int,
+    call: Call,
 ) -> None:
-    width = 1 << depth
-    for j in range(thread(), total, threads()):
-        position, node = positions[j] if listed else start + j * step, 1
+    (starts, trees, shuffles), width = arrays, 1 << depth
+    for j in range(thread(), len(sources), threads()):
+        position, node = positions[j] if len(positions) else start + j * step, 1
         if bad_index(position, LAST_POSITION + 1):
-            reject((status, report, ticket), BAD_INDEX, j, position, LAST_POSITION + 1)
+            reject(call, BAD_INDEX, j, position, LAST_POSITION + 1)
             position = 0
-        row, count = enter(starts, periods, width, position)
+        row, count = enter(starts, len(starts), width, position)
         for _ in range(depth):
             right, count = step_down(count, trees[row + 2 * node], trees[row + 2 * node + 1])
             node = 2 * node + right

@@ -2,88 +2,79 @@
 
 from __future__ import annotations
 
-from ...shared.layout import BAD_INDEX, BAD_RANGE, TOO_FEW
-from ...shared.negatives import chance_of, distinct_scratch, draw_negative, make_distinct
-from ...shared.signatures import Floats, Ints, Ints32, Words
+from ...shared import shared
+from ...shared.layout import BAD_RANGE, TOO_FEW
+from ...shared.negatives import Rows, Sampler, chance_of, draw_negative, make_distinct
+from ...shared.signatures import Floats, Ints
 from ...shared.tree import bad_index
-from .common import kernel, reject, shifted, thread, threads
+from .common import Call, Draws, check_indices, own, reject, shifted, thread, threads, twin
 
 
-@kernel
+@shared
+def _check_rows(drawable: Ints, chosen: Ints, needed: int, call: Call) -> None:
+    check_indices(chosen, len(drawable), call)
+    for k in range(thread(), len(chosen), threads()):
+        if not bad_index(chosen[k], len(drawable)) and drawable[chosen[k]] < needed:
+            reject(call, TOO_FEW, k, needed, drawable[chosen[k]])
+
+
+@shared
+def _can_draw(drawable: Ints, row: int, needed: int) -> bool:
+    return not bad_index(row, len(drawable)) and drawable[row] >= needed
+
+
+@twin
 def sample_negatives(
-    table: Words,
-    offsets: Ints,
-    columns: Ints32,
-    buckets: Ints32,
-    nodes: Floats,
-    meta: Ints,
-    gaps: Floats,
-    gap_meta: Ints,
-    drawable: Ints,
-    row_count: int,
+    arrays: Sampler, chosen: Ints, stream: Draws, width: int, needed: int, out: Ints, call: Call
+) -> None:
+    (table, rows, trees, drawable), (key, counter) = arrays, stream
+    _check_rows(drawable, chosen, needed, call)
+    for j in range(thread(), len(out), threads()):
+        row = chosen[j // width]
+        out[j] = (
+            draw_negative(table, rows, trees, row, key, counter + j, 0)
+            if _can_draw(drawable, row, needed)
+            else 0
+        )
+
+
+@twin
+def distinct_negatives(
+    arrays: Sampler,
     chosen: Ints,
-    count: int,
-    key: int,
-    counter: int,
+    stream: Draws,
     width: int,
     needed: int,
     out: Ints,
-    all_sums: Floats,
-    all_ends: Ints,
-    all_seen: Ints,
-    workers: int,
-    status: Ints,
-    report: Ints,
-    ticket: int,
+    sums: Floats,
+    ends: Ints,
+    seen: Ints,
+    call: Call,
 ) -> None:
-    """Each of the first `workers` threads draws runs of `needed` distinct items, with scratch of its own."""
-    for k in range(thread(), count, threads()):
-        if bad_index(chosen[k], row_count):
-            reject((status, report, ticket), BAD_INDEX, k, chosen[k], row_count)
-        elif drawable[chosen[k]] < needed:
-            reject((status, report, ticket), TOO_FEW, k, needed, drawable[chosen[k]])
-    rows, trees = (offsets, columns, buckets), (nodes, meta, gaps, gap_meta)
-    sums, ends, seen = distinct_scratch(needed)
-    own = (
-        shifted(all_sums, thread() * sums),
-        shifted(all_ends, thread() * ends),
-        shifted(all_seen, thread() * seen),
+    (table, rows, trees, drawable), (key, counter), scratch = (
+        arrays,
+        stream,
+        (own(sums), own(ends), own(seen)),
     )
-    for first in range(
-        thread() * needed, count * width if thread() < workers else 0, max(workers * needed, 1)
-    ):
+    _check_rows(drawable, chosen, needed, call)
+    for first in range(thread() * needed, len(out), threads() * needed):
         row = chosen[first // width]
-        good = not bad_index(row, row_count) and drawable[row] >= needed
+        good = _can_draw(drawable, row, needed)
         for j in range(first, first + needed):
             out[j] = draw_negative(table, rows, trees, row, key, counter + j, 0) if good else 0
-        if good and needed > 1:
-            make_distinct(table, rows, trees, own, row, key, counter + first, shifted(out, first), needed)
+        if good:
+            make_distinct(table, rows, trees, scratch, row, key, counter + first, shifted(out, first), needed)
 
 
-@kernel
+@twin
 def read_negatives(
-    offsets: Ints,
-    columns: Ints32,
-    buckets: Ints32,
-    weights: Floats,
-    size: int,
-    left: Floats,
-    row_count: int,
-    chosen: Ints,
-    count: int,
-    items: Ints,
-    width: int,
-    out: Floats,
-    status: Ints,
-    report: Ints,
-    ticket: int,
+    rows: Rows, weights: Floats, size: int, left: Floats, chosen: Ints, items: Ints, out: Floats, call: Call
 ) -> None:
-    for k in range(thread(), count, threads()):
-        if bad_index(chosen[k], row_count):
-            reject((status, report, ticket), BAD_INDEX, k, chosen[k], row_count)
-    for j in range(thread(), count * width, threads()):
+    check_indices(chosen, len(left), call)
+    width = len(items) // max(len(chosen), 1)
+    for j in range(thread(), len(out), threads()):
         row, out[j] = chosen[j // width], 0.0
         if bad_index(items[j], size):
-            reject((status, report, ticket), BAD_RANGE, j, items[j], size)
-        elif not bad_index(row, row_count):
-            out[j] = chance_of((offsets, columns, buckets), weights, left, row, items[j])
+            reject(call, BAD_RANGE, j, items[j], size)
+        elif not bad_index(row, len(left)):
+            out[j] = chance_of(rows, weights, left, row, items[j])
