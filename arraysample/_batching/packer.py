@@ -57,12 +57,10 @@ class Packer:
         self._sequences: dict[tuple[int, int], Sequences] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        # The two keys are those that the first release stored, so one reader serves both.
-        return {**attributes_but(self, "_sequences"), "_levels": self._levels, "_lengths": self._lengths}
+        return attributes_but(self, "_sequences")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._set_up(state["_levels"], state["_lengths"])
+        vars(self).update(state, _sequences={})
 
     @classmethod
     def from_lengths(cls, lengths: Iterable[ArrayLike], levels: Sequence[str] = _LEVELS) -> Packer:
@@ -162,11 +160,9 @@ class _Lists:
         elif len(lists) == 1 and arrow.is_column(lists[0]):
             self.lengths, self._column = np.array([len(lists[0])], np.int64), lists[0]
         else:
-            types = set(map(type, lists))
-            if not types <= {list, tuple, np.ndarray} and "pyarrow" in sys.modules:
+            if "pyarrow" in sys.modules and not set(map(type, lists)) <= {list, tuple, np.ndarray}:
                 lists = [self._without_arrow(value, index) for index, value in enumerate(lists)]
-                types = set(map(type, lists))
-            self.lengths, self._lists = lengths_of(lists, types, origin), lists
+            self.lengths, self._lists = lengths_of(lists, origin), lists
 
     def inner(self) -> _Lists:
         """Return the members, which must be lists too."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from operator import attrgetter, countOf
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -25,17 +25,12 @@ _LISTS = (list, tuple, range)
 _dtype_of = attrgetter("dtype")
 
 
-def types_of(values: Sequence[object]) -> set[type]:
-    first = type(values[0])  # Counting takes two thirds of the time of filling a set.
-    return {first} if countOf(map(type, values), first) == len(values) else set(map(type, values))
-
-
 def is_leaf(value: object) -> bool:
     """Whether `value` is a number or an array."""
     return isinstance(value, (int, float, complex, np.generic)) or find_ops(value) is not None
 
 
-def shape_of(leaf: ArrayLike) -> tuple[int, ...]:
+def leaf_shape(leaf: ArrayLike) -> tuple[int, ...]:
     return tuple(getattr(leaf, "shape", ()))
 
 
@@ -73,7 +68,7 @@ def stack(values: Sequence[ArrayLike], origin: Origin) -> Array:
     """Stack numbers, strings, arrays or evenly nested lists of them along a new first axis."""
     if not values:
         return np.empty(0, np.int64)
-    types = types_of(values)
+    types = set(map(type, values))
     if types <= PYTHON_NUMBERS or not any(issubclass(cls, (list, tuple)) for cls in types):
         text = isinstance(values[0], str) and all(issubclass(cls, str) for cls in types)
         return np.array(values) if text else stack_leaves(values, types, origin)
@@ -164,11 +159,9 @@ def stack_list(value: ArrayLike, origin: Origin, index: int) -> Array:
     return stack(value, origin._replace(name=lambda row: f"{origin.name(index)}[{row}]"))
 
 
-def lengths_of(
-    values: Sequence[Any], types: set[type], origin: Origin, allow_none: bool = False
-) -> np.ndarray:
+def lengths_of(values: Sequence[Any], origin: Origin, allow_none: bool = False) -> np.ndarray:
     """Return the length of each list, or of each array's first axis."""
-    if types <= {list, tuple}:
+    if set(map(type, values)) <= {list, tuple}:
         return np.fromiter(map(len, values), np.int64, len(values))
     lengths = []
     for index, value in enumerate(values):
@@ -176,7 +169,7 @@ def lengths_of(
             lengths.append(len(value))
         elif value is None and allow_none:
             lengths.append(0)
-        elif shape_of(value) and is_leaf(value):
+        elif leaf_shape(value) and is_leaf(value):
             lengths.append(value.shape[0])
         else:
             found = "a single number" if is_leaf(value) else f"of type {type(value).__name__}"
@@ -186,8 +179,9 @@ def lengths_of(
 
 
 def _join(values: Sequence[ArrayLike], origin: Origin, axis: int | None, shared: bool) -> Array:
-    if len(types := types_of(values)) > 1 or not is_leaf(values[0]):
-        types = types_of(values := without_arrow(values, origin))
+    if len(types := set(map(type, values))) > 1 or not is_leaf(values[0]):
+        values = without_arrow(values, origin)
+        types = set(map(type, values))
     like = _framework_example(values, origin)
     ops, arrays = ops_of(like), values
     if ops.joins_on_host:
@@ -204,7 +198,7 @@ def _join(values: Sequence[ArrayLike], origin: Origin, axis: int | None, shared:
         if dtype.kind in "iu" and ops.narrows(dtype.name):  # The cast would wrap the values around.
             check_same([str(array.dtype) for array in arrays], "dtype", Origin(origin.name, "Enable x64."))
         arrays = [cast(array, dtype) for array in arrays]
-    if not ops.compares_shapes or axis is None:
+    if ops is not TORCH or axis is None:  # `torch.stack` compares shapes faster than Python can read them.
         _check_shapes(arrays, origin, axis)
     try:
         joined = ops.join(arrays, axis, shared)

@@ -1,10 +1,9 @@
-"""The segment reduction of each framework's table, against a loop."""
+"""`Sequences.reduce` in each framework, against a loop."""
 
 import numpy as np
 import pytest
 
-from arraysample._arrays.native import reduce_rows
-from arraysample._arrays.segments import Segments
+from arraysample import Sequences
 from tests.arrays.test_interop import NAMES, each, is_of, native
 from tests.support.helpers import host
 
@@ -21,11 +20,11 @@ ROWS = {
 
 
 def check(rows, values, how):
-    result, filled = host(reduce_rows(rows, Segments(LENGTHS), how)), LENGTHS > 0
+    result, filled = host(Sequences(LENGTHS).reduce(rows, how)), LENGTHS > 0
     parts = np.split(values, np.cumsum(LENGTHS)[:-1])
     expected = np.array([getattr(part, how)(axis=0) for part in parts if len(part)])
     np.testing.assert_allclose(result[filled].astype(float), expected.astype(float), rtol=1e-6)
-    assert np.isfinite(result[~filled]).all()
+    assert not result[~filled].any()
     if how in ("max", "min") or values.dtype.kind == "f":
         assert result.dtype == values.dtype
 
@@ -38,7 +37,7 @@ def test_each_reduction_equals_a_loop(name, values):
     rows = native(name, values)
     for how in HOW:
         check(rows, values, how)
-    assert is_of(reduce_rows(rows, Segments(LENGTHS), "sum"), name)
+    assert is_of(Sequences(LENGTHS).reduce(rows, "sum"), name)
 
 
 @pytest.mark.gpu
@@ -58,7 +57,7 @@ def test_tensorflow_reduces_in_a_graph(jit_compile):
     rows = tf.constant(ROWS["extremes"])
 
     def reduce(rows):
-        return [reduce_rows(rows, Segments(LENGTHS), how) for how in HOW]
+        return [Sequences(LENGTHS).reduce(rows, how) for how in HOW]
 
     np.testing.assert_array_equal(tf.function(reduce, jit_compile=jit_compile)(rows), reduce(rows))
 
@@ -67,13 +66,13 @@ def test_tensorflow_reduces_in_a_graph(jit_compile):
 def test_torch_adds_small_floats_exactly_and_gives_a_maximum_of_zero_its_gradient():
     import torch
 
-    total = reduce_rows(torch.ones(1024, 2, dtype=torch.bfloat16), Segments(np.array([1024])), "sum")
+    total = Sequences([1024]).reduce(torch.ones(1024, 2, dtype=torch.bfloat16), "sum")
     assert total.dtype == torch.bfloat16 and total.tolist() == [[1024, 1024]]
     rows = torch.tensor([0.0, -1, 2], requires_grad=True)
-    reduce_rows(rows, Segments(np.array([2, 0, 1])), "max").sum().backward()
+    Sequences([2, 0, 1]).reduce(rows, "max").sum().backward()
     assert rows.grad.tolist() == [1, 0, 1]
 
 
 def test_what_has_no_order_has_no_maximum():
     with pytest.raises(TypeError, match="complex128, which has no max"):
-        reduce_rows(np.array([1j]), Segments(np.array([1])), "max")
+        Sequences([1]).reduce(np.array([1j]), "max")

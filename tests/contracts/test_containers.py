@@ -22,7 +22,6 @@ from arraysample import (
     convert,
     decollate,
 )
-from arraysample._nesting.containers import rebuild
 from tests.support.helpers import host
 
 Pair = collections.namedtuple("Pair", "x y")
@@ -304,7 +303,7 @@ def test_a_frame_is_no_list_of_items_and_each_label_counts_once():
 def test_attributes_are_kept_where_every_source_agrees(kind):
     first, second = items_of(kind)
     for sources, note in (([first, items_of(kind)[0]], first.note), ([first, second], None)):
-        assert note_of(rebuild(first, ["x", "y"], [X, Y], sources)) == note
+        assert note_of(collate(sources)) == note
 
 
 def test_a_defaultdict_keeps_its_factory():

@@ -28,7 +28,6 @@ class Ops:
     shows_stream = False  # It tells its current CUDA stream, so that we can run there.
     orders_streams = True  # Its work on a GPU can be ordered before another library's stream.
     joins_on_host = False  # NumPy joins its arrays, and `place` brings the result back.
-    compares_shapes = False  # Stacking compares shapes faster than Python can read them.
     plain_dtypes = "?bBhief"  # NumPy's codes for the dtypes whose export needs no check and no view.
     packed_type: Callable[..., tuple[Native, ...]] | None = None  # Its own type for packed sequences.
 

@@ -23,7 +23,7 @@ def _packed_sequence(data: Native, batch_sizes: np.ndarray, *orders: Native) -> 
 
 class TorchOps(Ops):
     name, array_types = "torch", ("Tensor",)
-    on_any_device = shows_stream = compares_shapes = True
+    on_any_device = shows_stream = True
     plain_dtypes = "?bBhilqefd"
     packed_type = staticmethod(_packed_sequence)
 

@@ -13,7 +13,7 @@ from ..._arrays.frameworks import Array, ops_of
 from ..._arrays.native import checked_filler, place, reshape
 from ..._checks.arguments import MAX_ITEMS
 from ..._nesting.origins import Origin
-from ..stacking import shape_of, stack_list
+from ..stacking import leaf_shape, stack_list
 from .padding import Axes, Padding
 
 
@@ -58,12 +58,12 @@ class Boxes:
 
 def _is_blank(array: Array) -> bool:
     """`None`, `[]` and `torch.tensor([])` stand for an empty item of any shape."""
-    return array is None or shape_of(array) == (0,)
+    return array is None or leaf_shape(array) == (0,)
 
 
 def _shapes(arrays: Sequence[Array], axes: Axes, origin: Origin) -> tuple[np.ndarray, Axes]:
     """Return the items' shapes, `[B, rank]`, and the padded axes in order, counted from 0."""
-    given = {index: shape_of(array) for index, array in enumerate(arrays) if not _is_blank(array)}
+    given = {index: leaf_shape(array) for index, array in enumerate(arrays) if not _is_blank(array)}
     first, model = next(iter(given.items()), (0, (0,) * max(max(axes) + 1, -min(axes))))
     rank = len(model)
     padded = sorted({axis % rank for axis in axes if -rank <= axis < rank})

@@ -14,7 +14,7 @@ from ..._arrays.native import place, reshape, spread
 from ..._nesting.containers import check_depth, rebuild
 from ..._nesting.origins import Origin
 from ..sequences import Padded
-from ..stacking import concatenate, is_leaf, lengths_of, shape_of, stack_leaves, types_of
+from ..stacking import concatenate, is_leaf, leaf_shape, lengths_of, stack_leaves
 from .alike import stack_alike
 from .boxes import Boxes
 from .columns import PerItem, Stacked, columns_of, described, kinds_of, refuse_kinds, refuse_members
@@ -42,7 +42,7 @@ class Collator:
 
     def examine(self, values: Sequence[Any], origin: Origin, depth: int, dtype: np.dtype | None) -> Any:
         """Collate a field that `stack_alike` cannot. `dtype` is the one that the field was given."""
-        types = types_of(values)
+        types = set(map(type, values))
         kinds = kinds_of(values, types)
         if None in kinds and any(map(is_arrow, values)):
             return self.examine(without_arrow(values, origin), origin, depth, dtype)
@@ -57,7 +57,7 @@ class Collator:
             return self.listed(values)
         if kind != "leaf":
             return self._containers(values, types, origin, depth, dtype)
-        if self.keep_ragged and len(set(map(shape_of, values))) > 1:
+        if self.keep_ragged and len(set(map(leaf_shape, values))) > 1:
             return self.listed(values)
         if dtype is None:
             return self.stack(values, types, origin)
@@ -101,7 +101,7 @@ class Collator:
 
     def rebuild(self, containers: Sequence[Any], keys: Sequence[Hashable], children: Sequence[Any]) -> Any:
         first = containers[0]
-        if type(first) is Padded and len(shape_of(children[1])) > 2:
+        if type(first) is Padded and len(leaf_shape(children[1])) > 2:
             return Stacked(*children)
         # Comparing attributes is slow, and those of a mapping that is no dict only describe its contents.
         extras = hasattr(first, "__dict__") and vars(first).keys() - keys
@@ -127,10 +127,9 @@ class Collator:
         self, values: Sequence[Any], origin: Origin, value: complex, axes: Axes, dtype: np.dtype | None
     ) -> Padded | Array:
         origin = Origin(origin.name, "Name the axes that differ in pad_axes=.", origin.type_remedy)
-        types = types_of(values)
-        if None in kinds_of(values, types):
-            types = types_of(values := without_arrow(values, origin))
-        lengths = lengths_of(values, types, origin, allow_none=True)
+        if None in kinds_of(values, set(map(type, values))):
+            values = without_arrow(values, origin)
+        lengths = lengths_of(values, origin, allow_none=True)
         name = f"The pad_value for {origin.name(0)}"
         if axes == FIRST:
             mask = places = self.padding.mask(lengths, origin)
@@ -139,7 +138,7 @@ class Collator:
             if dtype is None and (data := boxes.copied(value, name)) is not None:
                 return self._with_mask(data, boxes.mask, data)
             values, mask, places = boxes.rows(), boxes.mask, boxes.places
-            lengths = lengths_of(values, types_of(values), origin, allow_none=True)
+            lengths = lengths_of(values, origin, allow_none=True)
         rows = concatenate(values, origin, lengths)
         if isinstance(rows, np.ndarray) and not is_numeric(rows.dtype):
             raise TypeError(f"{origin.name(int(lengths.argmax()))} holds strings. {origin.type_remedy}")

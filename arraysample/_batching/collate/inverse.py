@@ -16,7 +16,7 @@ from ..._arrays.native import reshape, take
 from ..._arrays.segments import offsets_of
 from ..._nesting.containers import check_depth, members, step
 from ..sequences import Padded
-from ..stacking import is_leaf, rows_of, shape_of
+from ..stacking import is_leaf, leaf_shape, rows_of
 from .columns import PerItem, Stacked, described, part_of, remedy_for
 from .names import Names, field_names, names_of
 
@@ -64,10 +64,10 @@ class Splitter:
             return repeat(value)
         if isinstance(value, PerItem) or _is_plain_column(value):
             return self._counted(value, path)
-        if isinstance(value, Padded) and type(value) is not Stacked and len(shape_of(value.mask)) >= 2:
+        if isinstance(value, Padded) and type(value) is not Stacked and len(leaf_shape(value.mask)) >= 2:
             return self._counted(_unpadded(value, path), path)
         if is_leaf(value := read(value, path) if is_column(value) else value):
-            if not shape_of(value):
+            if not leaf_shape(value):
                 raise ValueError(f"{path} is a single number, so it has no rows. Leave it out of the batch.")
             return self._counted(self.rows(value), path)
         if (parts := members(value)) is None:
@@ -83,7 +83,7 @@ class Splitter:
         return (self.rebuild(value, parts[0], row) for row in rows)
 
     def _kept(self, value: object, path: str) -> Sequence[Any]:
-        has_rows = is_leaf(value) and shape_of(value)
+        has_rows = is_leaf(value) and leaf_shape(value)
         if not has_rows and (isinstance(value, (str, bytes)) or not isinstance(value, Sequence)):
             raise TypeError(f"{path} is {described(value)}; a kept field must be a sequence of B.")
         return self._counted(rows_of(value), path)
@@ -106,7 +106,7 @@ def _is_plain_column(value: Any) -> bool:
 
 
 def _unpadded(padded: Padded, path: str) -> list[Array]:
-    mask, shape = to_numpy(padded.mask).astype(bool), shape_of(padded.data)
+    mask, shape = to_numpy(padded.mask).astype(bool), leaf_shape(padded.data)
     joined, rest = shape[: mask.ndim], shape[mask.ndim :]
     # Between the batch's axis and the last, a mask has 1 for an axis that is not padded.
     whole = [axis for axis in range(1, mask.ndim - 1) if mask.shape[axis] == 1]

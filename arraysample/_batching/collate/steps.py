@@ -10,7 +10,7 @@ import numpy as np
 from ..._arrays.arrow import is_arrow
 from ..._nesting.containers import check_depth, members
 from ..._nesting.origins import Origin
-from ..stacking import chain, is_leaf, rows_of, shape_of
+from ..stacking import chain, is_leaf, leaf_shape, rows_of
 from .columns import Kind, PerItem, kind_of, kinds_of, part_of, remedy_for
 from .fields import Collator
 
@@ -70,7 +70,7 @@ def _has_fields(kind: Kind) -> bool:
 def _length(value: Any, origin: Origin, index: int) -> int:
     if isinstance(value, (list, tuple)):
         return len(value)
-    if is_leaf(value) and shape_of(value):
+    if is_leaf(value) and leaf_shape(value):
         return value.shape[0]
     remedy = remedy_for(value, "Repeat it for each step, or collate it apart.")
     raise ValueError(
