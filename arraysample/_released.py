@@ -38,10 +38,10 @@ class _OldModule(types.ModuleType):
     """Finds its names on first use, since some need a library that may not be installed."""
 
     def __getattr__(self, name: str) -> Any:
-        home = MOVED[self.__name__.removeprefix("arraysample.")].get(name)
-        if home is None:
+        place = MOVED[self.__name__.removeprefix("arraysample.")].get(name)
+        if place is None:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        module, _, new_name = home.partition(":")
+        module, _, new_name = place.partition(":")
         return getattr(importlib.import_module(f"arraysample{module}"), new_name or name)
 
 
@@ -49,4 +49,4 @@ def keep_old_paths(public: dict[str, Any]) -> None:
     """Public names are put in place at once: `load` looks for a file's classes without running a hook."""
     for old, names in MOVED.items():
         module = sys.modules[f"arraysample.{old}"] = _OldModule(f"arraysample.{old}")
-        vars(module).update({name: public[name] for name, home in names.items() if not home})
+        vars(module).update({name: public[name] for name, place in names.items() if not place})

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtypes import float_limits, is_extension, is_inexact, is_numeric
+from .dtypes import is_extension, is_inexact, is_numeric
 
 
 def changed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -76,7 +76,7 @@ def surviving_range(given: np.dtype, stored: np.dtype) -> tuple[float, float, in
     if stored.kind in "biu":
         low, stop = _whole_range(stored)
         return float(low), float(stop), 1
-    limits = float_limits(stored)
+    limits = (sys.modules["ml_dtypes"] if is_extension(stored) else np).finfo(stored)
     overflow = math.ldexp(1 - float(limits.eps) / 4, limits.maxexp)  # Half a step past the largest.
     if given.kind in "iu" and _whole_range(given)[1] <= overflow:
         return None

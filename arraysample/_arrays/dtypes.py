@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -38,10 +37,6 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 def is_inexact(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" or is_small_float(name_of(dtype))
-
-
-def float_limits(dtype: np.dtype) -> np.finfo:
-    return (sys.modules["ml_dtypes"] if is_extension(dtype) else np).finfo(dtype)
 
 
 def as_dtype(spelling: DType) -> np.dtype:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
@@ -72,11 +71,6 @@ def framework_of(value: object) -> str | None:
     return ops.name if ops else None
 
 
-def gpu_of(value: object) -> int | None:
-    """Return the number of the CUDA device that holds `value`, or None if none does."""
-    return ops_of(value).gpu_of(value)
-
-
 def resolve_framework(framework: Framework) -> Framework:
     """Return one of NAMES, imported, or another module with `from_dlpack`, or None."""
     if framework is None:
@@ -84,7 +78,7 @@ def resolve_framework(framework: Framework) -> Framework:
     name = framework if isinstance(framework, str) else getattr(framework, "__name__", None)
     name = "jax" if name in ("jax.numpy", "jax.dlpack") else name
     if name in NAMES:
-        importlib.import_module(name)
+        __import__(name)
         return name
     if hasattr(framework, "from_dlpack"):
         return framework

@@ -55,9 +55,9 @@ def hand_over(value: ArrayLike, target: Framework, copy: bool | None = None) -> 
         source, column, value = NUMPY, value, arrow.read(value, "An Arrow array")
         if copy is False and value.size and not np.may_share_memory(value, arrow.read(column, "")):
             needs_copy("Arrow does not hold it as one block of numbers")
-    unsettled = needs_copy(source.own_obstacle(value, ops))
+    must_copy = needs_copy(source.own_obstacle(value, ops))
     value = source.detach(value)
-    if unsettled or (copy and source is ops):
+    if must_copy or (copy and source is ops):
         value = source.copy(value)
     if source is ops:
         return value

@@ -18,13 +18,7 @@ from .segments import Segments
 from .shared_memory import host_result
 
 
-def is_traced(array: ArrayLike) -> bool:
-    """Whether `array` is a placeholder of `jax.jit` or `tf.function`, which has no values to read."""
-    return ops_of(array).is_traced(array)
-
-
 def place(host: np.ndarray, like: ArrayLike) -> Array:
-    """Return `host` in the framework and on the device of `like`, sharing memory if they allow it."""
     return ops_of(like).place(host, like)
 
 
@@ -42,7 +36,6 @@ def reshape(array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def take(array: Array, index: np.ndarray, shared: bool = False) -> Array:
-    """Return `array[index]` for a flat index that is known to be in range."""
     return ops_of(array).take(array, index, shared)
 
 
@@ -95,7 +88,6 @@ def _check_sums(rows: Array, segments: Segments, sums: Array) -> None:
         )
 
 
-@functools.lru_cache(maxsize=64, typed=True)
 def _reduction_dtypes(dtype: DType, how: str) -> tuple[str | None, str | None]:
     """Return what to cast the rows to and what to cast the result to, with None for no cast."""
     given, adds = name_of(dtype), how in ("sum", "mean")

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from .._arrays.arrow import unwrapped
 from .._arrays.frameworks import Array, ArrayLike
-from .._arrays.host import to_numpy
 from .._checks.arguments import MAX_ITEMS
-from .._checks.inputs import check_rising, check_rows, host_array
-from .stacking import as_array, is_leaf
+from .._checks.inputs import check_rising, integer_vector
+from .stacking import as_array
 
 Fill = complex | str | np.generic  # What padding holds.
 
@@ -20,20 +16,19 @@ def checked_lengths(
     lengths: ArrayLike, name: str, *, any_total: bool = False, copy: bool = True
 ) -> np.ndarray:
     """Return one non-negative int64 length per sequence: a copy, unless the caller will not keep it."""
-    array = _integers(lengths, name, "lengths", "one length per sequence")
+    array = integer_vector(lengths, name)
     if array.min(initial=0) < 0:
         index = int(array.argmin())
         raise ValueError(f"{name}[{index}] is {array[index]}; lengths must be non-negative.")
     # The first test keeps the sum from wrapping around.
-    if int(array.max(initial=0)) > MAX_ITEMS or (not any_total and array.sum(dtype=np.int64) > MAX_ITEMS):
+    if int(array.max(initial=0)) > MAX_ITEMS or (not any_total and array.sum() > MAX_ITEMS):
         raise ValueError(f"{name} adds up to more than {MAX_ITEMS} rows. Split the batch.")
-    return array.astype(np.int64, order="C", copy=copy or not array.flags.carray)
+    return array.copy() if copy else array
 
 
 def lengths_between(offsets: ArrayLike) -> np.ndarray:
-    """Return the lengths of the sequences that `offsets` bound."""
     form = "0 and then the end of each sequence"
-    bounds = _integers(offsets, "offsets", "offsets", form)
+    bounds = integer_vector(offsets, "offsets")
     if not bounds.size:
         raise ValueError(f"offsets is empty; it must hold {form}.")
     if bounds[0]:
@@ -66,20 +61,3 @@ def counted(value: ArrayLike, name: str, count: int, unit: str, fill: Fill = 0) 
 
 def flat_rows(value: ArrayLike, name: str, count: int, fill: Fill = 0) -> Array:
     return counted(value, name, count, "element of every sequence", fill)
-
-
-def _integers(value: ArrayLike, name: str, noun: str, form: str) -> np.ndarray:
-    """Return a 1-D array of integers on the host. It may alias `value`."""
-    check_rows(value := unwrapped(value), name)
-    # Lengths are often kept in a column of pandas.
-    plain = isinstance(value, (list, tuple, str, bytes)) or is_leaf(value)
-    column = not plain and (isinstance(value, Sequence) or hasattr(value, "__array__"))
-    array = host_array(value, name) if column else as_array(value, name)
-    if len(array.shape) != 1:
-        raise ValueError(f"{name} has shape {tuple(array.shape)}; it must hold {form}.")
-    array = to_numpy(array)
-    if not array.size:
-        return np.empty(0, np.int64)
-    if array.dtype.kind not in "iu":
-        raise TypeError(f"{name} has dtype {array.dtype}; {noun} must be integers.")
-    return array

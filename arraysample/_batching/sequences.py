@@ -8,7 +8,8 @@ import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, ops_of
 from .._arrays.host import to_numpy
-from .._arrays.native import checked_filler, is_traced, place, reduce_rows, reshape, spread, take
+from .._arrays.native import checked_filler, place, reduce_rows, reshape, spread, take
+from .._arrays.ops import TORCH
 from .._arrays.segments import Segments
 from .._checks.arguments import Integer, item_count, one_of
 from .bins import Bins
@@ -157,10 +158,10 @@ class Sequences:
         segments, rows = self._segments, self._rows(rows, "rows", value)
         one_of(how, "how", _REDUCTIONS)
         nonempty = segments.nonempty
-        if how in ("first", "last"):
-            pooled = take(
-                rows, segments.offsets[nonempty] if how == "first" else segments.offsets[nonempty + 1] - 1
-            )
+        if how == "first":
+            pooled = take(rows, segments.offsets[nonempty])
+        elif how == "last":
+            pooled = take(rows, segments.offsets[nonempty + 1] - 1)
         else:
             pooled = reduce_rows(rows, segments, how)
             pooled = pooled if len(nonempty) == segments.count else take(pooled, nonempty)
@@ -203,7 +204,10 @@ class Sequences:
         data = take(self._rows(rows, "rows"), segments.pack)
         order = place(segments.packed_sorted_indices.copy(), data)
         inverse = place(segments.packed_unsorted_indices.copy(), data)
-        return (ops_of(data).packed_type or Packed)(data, segments.batch_sizes.copy(), order, inverse)
+        sizes = segments.batch_sizes.copy()
+        if ops_of(data) is TORCH:
+            return TORCH.module.nn.utils.rnn.PackedSequence(data, TORCH.share(sizes), order, inverse)
+        return Packed(data, sizes, order, inverse)
 
     def unpack(self, packed: Packed | ArrayLike) -> Array:
         """Undo `pack`.
@@ -320,4 +324,4 @@ def attributes_but(obj: object, *names: str) -> dict[str, Any]:
 
 
 def _differs(given: Array | None, expected: np.ndarray) -> bool:
-    return given is not None and not is_traced(given) and not np.array_equal(to_numpy(given), expected)
+    return not (given is None or ops_of(given).is_traced(given) or np.array_equal(to_numpy(given), expected))

@@ -179,8 +179,8 @@ def _clean(array: np.ndarray, dtype: type) -> np.ndarray:
 
 
 def host_integers(value: ArrayLike, name: str) -> np.ndarray:
+    check_item_limit(value, name)
     array = host_array(value, name)
-    check_item_limit(array, name)
     if array.size == 0 and not find_ops(value):  # An empty list has no dtype of its own.
         return np.empty(array.shape, np.int64)
     if array.dtype == object and all(type(member) is int for member in array.flat):
@@ -190,13 +190,13 @@ def host_integers(value: ArrayLike, name: str) -> np.ndarray:
         check_integer_dtype(array.dtype, name)
         too_large = array.dtype.kind == "u" and array.itemsize == 8 and int(array.max(initial=0)) >= 2**63
     if too_large:
-        raise IndexError(f"{name} holds {shown(max(array.flat, key=abs))}, which is too large for an index.")
+        raise IndexError(f"{name} holds {shown(max(array.flat, key=abs))}, which is too large for int64.")
     return _clean(array, np.int64)
 
 
 def host_floats(value: ArrayLike, name: str) -> np.ndarray:
+    check_item_limit(value, name)
     array = host_array(without_small_floats(value), name)
-    check_item_limit(array, name)
     if array.dtype != object:
         check_real_dtype(array.dtype, name)
     check_numbers(array, name)
@@ -205,6 +205,30 @@ def host_floats(value: ArrayLike, name: str) -> np.ndarray:
     except OverflowError:
         label, number = first_of(np.asarray(abs(array) > LARGEST), array, name)
         raise ValueError(f"{label} is {number}, which is too large for float64. Scale them down.") from None
+
+
+def vector(array: np.ndarray, name: str) -> np.ndarray:
+    if array.ndim != 1:
+        raise ValueError(f"{name} has shape {array.shape}; pass a 1-D array.")
+    return array
+
+
+def integer_vector(value: ArrayLike, name: str) -> np.ndarray:
+    """`host_integers` for lengths, sizes or offsets, where a huge number is a bad value and no bad index."""
+    try:
+        return vector(host_integers(arrow.unwrapped(value), name), name)
+    except IndexError as error:
+        raise ValueError(error) from None
+
+
+def checked_offsets(value: ArrayLike, name: str, entries: int, remedy: str = "") -> np.ndarray:
+    """Return the bounds of the rows of a CSR array that has this many entries."""
+    offsets = integer_vector(value, name)
+    if not len(offsets) or offsets[0] != 0 or offsets[-1] != entries:
+        found = f"run from {offsets[0]} to {offsets[-1]}" if len(offsets) else "are empty"
+        raise ValueError(f"{name} {found}; they must run from 0 to the number of entries, {entries}.{remedy}")
+    check_rising(offsets, name)
+    return offsets
 
 
 def check_item_limit(value: ArrayLike, name: str, most: int = MAX_ITEMS) -> None:
@@ -280,4 +304,12 @@ def check_rising(offsets: np.ndarray, name: str, remedy: str = "") -> None:
 def no_mass_error() -> ValueError:
     return ValueError(
         "There is nothing to draw: every weight is 0, or no item has been added. Add one first."
+    )
+
+
+def too_few_negatives(subject: str, left: int, needed: int) -> ValueError:
+    remedy = "Draw fewer, or with replacement." if left else "Leave that row out."
+    return ValueError(
+        f"{subject} has too few items left: it needs {needed}, and has {left} of weight above 0 besides its "
+        f"positives. {remedy}"
     )

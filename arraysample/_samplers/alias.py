@@ -14,11 +14,11 @@ from .._checks.arguments import Size, shape_of
 from .._checks.inputs import (
     LARGEST,
     Bounds,
-    check_item_limit,
     first_of,
     host_floats,
     index_error,
     value_error,
+    vector,
     weight_bounds,
 )
 from .._devices.backend import Backend, Device, open_backend
@@ -44,11 +44,7 @@ def summable(weights: np.ndarray) -> np.ndarray:
 
 
 def weight_vector(weights: ArrayLike) -> np.ndarray:
-    check_item_limit(weights, "weights")
-    array = host_floats(weights, "weights")
-    if array.ndim != 1:
-        raise ValueError(f"weights has shape {array.shape}; pass a 1-D array.")
-    return summable(array)
+    return summable(vector(host_floats(weights, "weights"), "weights"))
 
 
 class AliasState:
@@ -73,6 +69,13 @@ class AliasState:
 
     def snapshot(self) -> State:
         return {"weights": self.weights[: self.size], **self.stream.state()}
+
+
+def one_table(backend: Backend, weights: np.ndarray, stream: Stream) -> AliasState:
+    state = AliasState(backend, weights, np.array([0, len(weights)], np.int64), stream)
+    if not state.total:
+        raise ValueError(f"None of the {len(weights)} weights is above 0, so nothing could be drawn.")
+    return state
 
 
 class AliasSampler(Seeded, InNumba):
@@ -101,22 +104,15 @@ class AliasSampler(Seeded, InNumba):
     ) -> None:
         stream = Stream.from_seed(seed)
         self._backend = open_backend(device, framework)
-        self._state = self._built(self._backend, weights, stream)
-
-    @staticmethod
-    def _built(backend: Backend, weights: ArrayLike, stream: Stream) -> AliasState:
-        vector = weight_vector(weights)
-        state = AliasState(backend, vector, np.array([0, len(vector)], np.int64), stream)
-        if not state.total:
-            raise ValueError(f"None of the {len(vector)} weights is above 0, so nothing could be drawn.")
-        return state
+        self._state = one_table(self._backend, weight_vector(weights), stream)
 
     def _snapshot(self) -> State:
         return self._state.snapshot()
 
     @classmethod
     def _restore(cls, state: Mapping[str, Any], backend: Backend) -> AliasState:
-        return cls._built(backend, stored_array(state, "weights", np.float64)[:], Stream.from_state(state))
+        weights = weight_vector(stored_array(state, "weights", np.float64)[:])
+        return one_table(backend, weights, Stream.from_state(state))
 
     def _size_text(self) -> str:
         return f"{self._state.size} weights"
@@ -133,11 +129,9 @@ class AliasSampler(Seeded, InNumba):
         backend = self._backend
         indices = backend.indices(indices, "indices", self._state.size)
         with backend.lock:
-            out = backend.empty(indices.shape, np.float64)
-            if backend.kernels.read(
-                self._state.weights, self._state.size, self._state.size, indices.ravel(), out.ravel()
-            ):
-                raise index_error(indices, "indices", self._state.size)
+            state, out = self._state, backend.empty(indices.shape, np.float64)
+            if backend.kernels.read(state.weights, state.size, state.size, indices.ravel(), out.ravel()):
+                raise index_error(indices, "indices", state.size)
             return backend.export(out)
 
     @overload

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._arrays.frameworks import Array, ArrayLike, Framework, framework_of, gpu_of
+from .._arrays.frameworks import Array, ArrayLike, Framework, framework_of, ops_of
 from .._arrays.native import without_small_floats
 from .._checks.arguments import Size, shape_of
 from .._checks.inputs import check_item_limit, host_array, weight_bounds
@@ -14,9 +14,6 @@ from ..kernels.cpu import entries
 from ..kernels.shared.layout import BAD_VALUE
 from .alias import FINITE_WEIGHTS, AliasSampler, summable
 from .nodes import Nodes
-
-# Draws an item from which an alias table, slower to build and faster to draw from, beats a tree.
-_ALIAS_FROM = 1
 
 
 def choice(
@@ -50,7 +47,7 @@ def choice(
     check_item_limit(weights, "weights")
     stream = Stream.from_seed(seed).for_draw()
     if device is None:
-        gpu = gpu_of(weights)
+        gpu = ops_of(weights).gpu_of(weights)
         device = "cpu" if gpu is None else f"cuda:{gpu}"
     backend = open_backend(device, _own_framework(weights) if framework is None else framework)
     if backend.device == "cpu" and count:
@@ -60,7 +57,7 @@ def choice(
     leaves = backend.floats(weights, FINITE_WEIGHTS)
     if leaves.ndim not in (1, 2):
         raise ValueError(f"weights has shape {leaves.shape}; pass [n] or [rows, n].")
-    if leaves.ndim == 1 and replace and count >= _ALIAS_FROM * leaves.size > 0:
+    if leaves.ndim == 1 and replace and count >= leaves.size > 0:  # Enough draws to pay for an alias table.
         sampler = AliasSampler(backend.get(leaves), device=device, framework=backend.framework, seed=seed)
         return sampler.sample(shape)
 

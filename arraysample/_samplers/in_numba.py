@@ -32,14 +32,7 @@ from numba.extending import (
     unbox,
 )
 
-from .._checks.inputs import (
-    LARGEST,
-    PREFIX_SUMS,
-    describe_index,
-    describe_value,
-    no_mass_error,
-    weight_bounds,
-)
+from .._checks.inputs import LARGEST, PREFIX_SUMS, Bounds, describe_index, describe_value, no_mass_error
 from ..kernels.compiler.routines import Span, register
 from ..kernels.cpu.cache import SOURCES
 from ..kernels.cpu.intrinsics import place
@@ -59,32 +52,27 @@ _raises = register_jitable(_nrt=True, forceinline=False)  # An exception's argum
 
 
 class _Handle(types.Type):
-    ARRAYS: ClassVar[dict[str, types.Type]]  # In the order in which `_parts` gives their addresses.
-
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, **own: types.Type) -> None:
         super().__init__(f"arraysample.{name}<{_VERSION}>")
+        self.arrays = {**own, "stream": types.int64, "stored": types.int64}  # In the order of `_parts`.
 
 
 class _TreeHandle(_Handle):
-    ARRAYS: ClassVar = {
-        "nodes": types.float64,
-        "meta": types.int64,
-        "stream": types.int64,
-        "stored": types.int64,
-    }
+    """Numba finds methods by the class of a type."""
 
 
 class _AliasHandle(_Handle):
-    ARRAYS: ClassVar = {"table": types.uint64, "stream": types.int64, "stored": types.int64}
+    pass
 
 
-_TREE, _ALIAS = _TreeHandle("SumTree"), _AliasHandle("AliasSampler")
+_TREE = _TreeHandle("SumTree", nodes=types.float64, meta=types.int64)
+_ALIAS = _AliasHandle("AliasSampler", table=types.uint64)
 
 
 class _Model(models.StructModel):
     def __init__(self, manager: Any, handle: _Handle) -> None:
         members = [("owner", types.MemInfoPointer(types.voidptr)), ("sampler", types.pyobject)]
-        pointers = [(name, Span(dtype)) for name, dtype in handle.ARRAYS.items()]
+        pointers = [(name, Span(dtype)) for name, dtype in handle.arrays.items()]
         super().__init__(manager, handle, [*members, ("length", types.int64), *pointers])
 
     def as_data(self, builder: Any, value: Any) -> Any:
@@ -93,10 +81,10 @@ class _Model(models.StructModel):
         return super().as_data(builder, value)
 
 
-for _handle in (_TreeHandle, _AliasHandle):
-    register_model(_handle)(_Model)
-    for _name in ("length", *_handle.ARRAYS):
-        make_attribute_wrapper(_handle, _name, f"_{_name}")
+for _handle in (_TREE, _ALIAS):
+    register_model(type(_handle))(_Model)
+    for _name in ("length", *_handle.arrays):
+        make_attribute_wrapper(type(_handle), _name, f"_{_name}")
 
 
 def type_of(sampler: Any) -> _Handle:
@@ -137,7 +125,7 @@ def _unbox(handle: _Handle, sampler: Any, c: Any) -> NativeValue:
         native.sampler = sampler
         native.owner = api.nrt_meminfo_new_from_pyobject(cgutils.get_null_value(cgutils.voidptr_t), parts)
         native.length = api.long_as_longlong(api.tuple_getitem(parts, 2))
-        for number, (name, dtype) in enumerate(handle.ARRAYS.items()):
+        for number, (name, dtype) in enumerate(handle.arrays.items()):
             span = cgutils.create_struct_proxy(Span(dtype))(c.context, builder)
             address, span.length = (
                 api.long_as_longlong(api.tuple_getitem(parts, 2 * number + k)) for k in (3, 4)
@@ -178,16 +166,11 @@ class _BadIndex(_Refusal, IndexError):
         return describe_index("indices", index, "indices", capacity)
 
 
-class _BadWeight(_Refusal, ValueError):
+class _BadValue(_Refusal, ValueError):
     @staticmethod
-    def describe(value: float, capacity: int) -> Exception:
-        return describe_value("values", value, weight_bounds("values", capacity))
-
-
-class _BadPrefixSum(_Refusal, ValueError):
-    @staticmethod
-    def describe(value: float, total: float) -> Exception:
-        return describe_value("prefix_sums", value, PREFIX_SUMS._replace(high=total))
+    def describe(value: float, high: float, is_weight: bool) -> Exception:
+        bounds = Bounds("values", 0.0, high) if is_weight else PREFIX_SUMS._replace(high=high)
+        return describe_value(bounds.name, value, bounds)
 
 
 _NO_MASS = str(no_mass_error())
@@ -199,13 +182,8 @@ def _refuse_index(index: int, capacity: int) -> None:
 
 
 @_raises
-def _refuse_weight(value: float, capacity: int) -> None:
-    raise _BadWeight(value, capacity)
-
-
-@_raises
-def _refuse_prefix_sum(value: float, total: float) -> None:
-    raise _BadPrefixSum(value, total)
+def _refuse_value(value: float, high: float, is_weight: bool) -> None:
+    raise _BadValue(value, high, is_weight)
 
 
 def _check_index(index: types.Type) -> None:
@@ -253,7 +231,7 @@ def _search(_handle: _Handle, prefix_sums: types.Type) -> Implementation:
         if total == 0.0:
             raise ValueError(_NO_MASS)
         if bad_value(target, 0.0, total):
-            _refuse_prefix_sum(target, total)
+            _refuse_value(target, total, False)
         return find_leaf(tree._nodes, tree._meta, target)
 
     return search
@@ -283,11 +261,11 @@ def _setitem(tree: types.Type, index: types.Type, value: types.Type) -> Implemen
 
     def setitem(tree: Any, index: int, value: float) -> None:
         leaf: Any = np.int64(index)
-        weight = np.float64(value)
+        weight, high = np.float64(value), LARGEST / (2.0 * tree._length)
         if bad_index(leaf, tree._length):
             _refuse_index(index, tree._length)
-        if bad_value(weight, 0.0, LARGEST / (2.0 * tree._length)):
-            _refuse_weight(weight, tree._length)
+        if bad_value(weight, 0.0, high):
+            _refuse_value(weight, high, True)
         set_leaf(tree._nodes, tree._meta, leaf, weight)
 
     return setitem

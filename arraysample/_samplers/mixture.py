@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, Framework
 from .._checks.arguments import Integer, integer, shown, whole_number
-from .._checks.inputs import check_item_limit, describe_index, first_of, host_integers, index_error
+from .._checks.inputs import check_item_limit, describe_index, first_of, index_error, integer_vector
 from .._devices.backend import Backend, Device, open_backend
 from .._state.stateful import State, Stateful, stored_array
 from .._state.stream import Seed, seed_sequence
@@ -23,11 +23,8 @@ _MOST_SOURCES, _LARGEST_SIZE = 2**20, 2**40
 
 def _checked_sizes(sizes: ArrayLike) -> np.ndarray:
     check_item_limit(sizes, "sizes", _MOST_SOURCES)
-    try:
-        array = host_integers(sizes, "sizes")
-    except IndexError as error:
-        raise ValueError(f"{error} A size must be from 0 to 2**40.") from None
-    if array.ndim != 1 or not 1 <= len(array) <= _MOST_SOURCES:
+    array = integer_vector(sizes, "sizes")
+    if not 1 <= len(array) <= _MOST_SOURCES:
         raise ValueError(f"sizes has shape {array.shape}; pass a list with the sizes of 1 to 2**20 sources.")
     if (bad := (array < 0) | (array > _LARGEST_SIZE)).any():
         raise ValueError("{} is {}; a size must be from 0 to 2**40.".format(*first_of(bad, array, "sizes")))
@@ -150,12 +147,8 @@ class Mixture(Stateful):
     def _snapshot(self) -> State:
         state = self._state
         starts, weights, _ = zip(*state.periods, strict=True)
-        arrays = {
-            "sizes": state.sizes,
-            "changes": np.array(starts[1:], np.int64),
-            "weights": np.stack(weights),
-        }
-        return {**arrays, "key": f"{state.key:016x}"}
+        changes, key = np.array(starts[1:], np.int64), f"{state.key:016x}"
+        return {"sizes": state.sizes, "changes": changes, "weights": np.stack(weights), "key": key}
 
     @classmethod
     def _restore(cls, state: Mapping[str, Any], backend: Backend) -> MixtureState:

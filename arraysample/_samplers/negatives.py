@@ -10,8 +10,7 @@ import numpy as np
 from .._arrays.frameworks import Array, ArrayLike, Framework
 from .._arrays.host import aligned_empty
 from .._checks.arguments import MAX_ITEMS, Size, flag, shape_of
-from .._checks.inputs import first_of, index_error
-from .._checks.negatives import too_few_negatives
+from .._checks.inputs import first_of, index_error, too_few_negatives
 from .._devices.backend import Backend, Device, Raw, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
@@ -19,7 +18,7 @@ from ..kernels.cpu import entries
 from ..kernels.shared.layout import BAD_INDEX, COUNTER
 from ..kernels.shared.negatives import BUCKET, LOAD_BITS
 from ..kernels.shared.sparse import EMPTY
-from .alias import AliasState, weight_vector
+from .alias import one_table, weight_vector
 from .sparse import Sparse, plain_tree, read_sparse
 
 
@@ -37,16 +36,13 @@ class NegativeState:
 
     def __init__(self, backend: Backend, weights: ArrayLike, positives: Sparse, stream: Stream) -> None:
         vector = weight_vector(weights)
-        if not vector.any():
-            raise ValueError(f"None of the {len(vector)} weights is above 0, so nothing could be drawn.")
+        self.stream, self.alias = stream, one_table(backend, vector, stream)
         offsets, columns, _ = read_sparse(positives, "positives", len(vector))
         height = len(offsets) - 1
         if len(columns) + height > MAX_ITEMS:
             raise ValueError(
                 f"positives has more than {MAX_ITEMS} rows and entries together. Split its rows."
             )
-        self.stream = stream
-        self.alias = AliasState(backend, vector, np.array([0, len(vector)], np.int64), stream)
 
         buckets = aligned_empty(((len(columns) >> LOAD_BITS) + height) * BUCKET, np.int32)
         buckets.fill(EMPTY)
@@ -143,11 +139,9 @@ class NegativeSampler(Seeded):
             fault = draw(state.arrays, rows.ravel(), stream, count, needed, out.ravel())
             if fault:
                 stream[COUNTER] = counter  # A GPU moves it before it knows of the fault.
-                raise (
-                    index_error(rows, "rows", len(self))
-                    if fault == BAD_INDEX
-                    else self._too_few(rows, needed)
-                )
+                if fault == BAD_INDEX:
+                    raise index_error(rows, "rows", len(self))
+                raise self._too_few(rows, needed)
             return backend.export(out)
 
     def _too_few(self, rows: Raw, needed: int) -> ValueError:
@@ -175,8 +169,8 @@ class NegativeSampler(Seeded):
             fault = backend.kernels.read_negatives(
                 state.rows, weights, size, state.left, rows.ravel(), items.ravel(), out.ravel()
             )
+            if fault == BAD_INDEX:
+                raise index_error(rows, "rows", len(self))
             if fault:
-                raise index_error(
-                    *((rows, "rows", len(self)) if fault == BAD_INDEX else (items, "items", size))
-                )
+                raise index_error(items, "items", size)
             return backend.export(out)

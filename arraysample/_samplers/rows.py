@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, Framework
 from .._checks.arguments import Size, shape_of
-from .._checks.inputs import check_item_limit, check_rising, host_integers, index_error
+from .._checks.inputs import checked_offsets, index_error
 from .._devices.backend import Backend, Device, broadcast, open_backend
 from .._state.stateful import Seeded, State, stored_array
 from .._state.stream import Seed, Stream
@@ -53,29 +53,17 @@ class RowSampler(Seeded):
 
     @staticmethod
     def _built(backend: Backend, offsets: ArrayLike, weights: ArrayLike, stream: Stream) -> AliasState:
-        check_item_limit(offsets, "offsets")
         vector = weight_vector(weights)
-        bounds = host_integers(offsets, "offsets").copy()
-        if bounds.ndim != 1 or bounds.size == 0:
-            raise ValueError(f"offsets has shape {bounds.shape}; pass a 1-D array, one longer than the rows.")
-        if bounds[0] != 0 or bounds[-1] != len(vector):
-            raise ValueError(
-                f"offsets run from {bounds[0]} to {bounds[-1]}; they must run from 0 to len(weights), "
-                f"{len(vector)}."
-            )
-        check_rising(bounds, "offsets")
-        return AliasState(backend, vector, bounds, stream)
+        return AliasState(backend, vector, checked_offsets(offsets, "offsets", len(vector)).copy(), stream)
 
     def _snapshot(self) -> State:
         return {"offsets": self._state.offsets, **self._state.snapshot()}
 
     @classmethod
     def _restore(cls, state: Mapping[str, Any], backend: Backend) -> AliasState:
-        offsets, weights = (
-            stored_array(state, "offsets", np.int64),
-            stored_array(state, "weights", np.float64),
-        )
-        return cls._built(backend, offsets[:], weights[:], Stream.from_state(state))
+        offsets = stored_array(state, "offsets", np.int64)[:]
+        weights = stored_array(state, "weights", np.float64)[:]
+        return cls._built(backend, offsets, weights, Stream.from_state(state))
 
     def _size_text(self) -> str:
         return f"{len(self)} rows, {self._state.size} weights"

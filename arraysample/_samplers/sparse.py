@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._arrays.frameworks import ArrayLike
 from .._arrays.native import without_small_floats
 from .._checks.arguments import MAX_ITEMS
-from .._checks.inputs import (
-    Bounds,
-    check_rising,
-    describe_value,
-    host_array,
-    host_floats,
-    host_integers,
-)
+from .._checks.inputs import checked_offsets, describe_value, host_array, host_floats, integer_vector, vector
 from .._devices.backend import Backend, Raw
 from .alias import FINITE_WEIGHTS, summable
 from .nodes import Nodes
@@ -25,14 +18,7 @@ from .nodes import Nodes
 Sparse = Any  # A SciPy sparse matrix or array, `(offsets, columns)` or `(offsets, columns, values)`.
 
 _FORMS = "pass a SciPy sparse matrix, or a tuple (offsets, columns) or (offsets, columns, values)"
-
-
-class Csr(NamedTuple):
-    """Each row's columns rise, and every value is above 0. Nothing here aliases the user's arrays."""
-
-    offsets: np.ndarray  # int64
-    columns: np.ndarray  # int32
-    values: np.ndarray | None  # None stands for ones.
+_FOR_PAIRS = " For a list of pairs, pass scipy.sparse.coo_array((values, (rows, columns)), shape)."
 
 
 def rows_of(offsets: np.ndarray) -> np.ndarray:
@@ -40,42 +26,17 @@ def rows_of(offsets: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(offsets) - 1, dtype=np.int64), np.diff(offsets))
 
 
-def _vector(array: np.ndarray, name: str) -> np.ndarray:
-    if array.ndim != 1:
-        raise ValueError(f"{name} has shape {array.shape}; pass a 1-D array.")
-    return array
-
-
-def _integers(value: ArrayLike, name: str) -> np.ndarray:
-    return _vector(host_integers(value, name), name)
-
-
-def _expanded(offsets: ArrayLike, entries: int, name: str) -> tuple[np.ndarray, int]:
-    """Check offsets, and return the row of each entry and the number of rows."""
-    bounds = _integers(offsets, f"{name}'s offsets")
-    if not len(bounds) or bounds[0] != 0 or bounds[-1] != entries:
-        found = f"run from {bounds[0]} to {bounds[-1]}" if len(bounds) else "are empty"
-        raise ValueError(
-            f"{name}'s offsets {found}; they must run from 0 to the number of entries, {entries}. "
-            "For a list of pairs, pass scipy.sparse.coo_array((values, (rows, columns)), shape)."
-        )
-    check_rising(bounds, f"{name}'s offsets")
-    return rows_of(bounds), len(bounds) - 1
-
-
 def _from_scipy(matrix: Any, name: str) -> tuple[np.ndarray, np.ndarray, ArrayLike]:
     """SciPy's own conversions trust their indices, and add repeated entries in a dtype that may overflow."""
     if matrix.format not in ("csr", "csc"):
         listed = matrix.tocoo(copy=False)
-        return (
-            _integers(listed.row, f"{name}'s rows"),
-            _integers(listed.col, f"{name}'s columns"),
-            listed.data,
-        )
-    inner = _integers(matrix.indices, f"{name}'s indices")
-    outer, count = _expanded(matrix.indptr, len(inner), name)
-    if count != matrix.shape[matrix.format == "csc"]:
-        raise ValueError(f"{name} has shape {matrix.shape}, which its {count + 1} offsets do not match.")
+        rows = integer_vector(listed.row, f"{name}'s rows")
+        return rows, integer_vector(listed.col, f"{name}'s columns"), listed.data
+    inner = integer_vector(matrix.indices, f"{name}'s indices")
+    offsets = checked_offsets(matrix.indptr, f"{name}'s offsets", len(inner))
+    if len(offsets) - 1 != matrix.shape[matrix.format == "csc"]:
+        raise ValueError(f"{name} has shape {matrix.shape}, which its {len(offsets)} offsets do not match.")
+    outer = rows_of(offsets)
     return (outer, inner, matrix.data) if matrix.format == "csr" else (inner, outer, matrix.data)
 
 
@@ -84,9 +45,9 @@ def _entries(
 ) -> tuple[np.ndarray, np.ndarray, ArrayLike | None, int]:
     """Return the row, column and value of each entry, and the number of rows."""
     if isinstance(matrix, tuple) and len(matrix) in (2, 3):
-        columns = _integers(matrix[1], f"{name}'s columns")
-        rows, height = _expanded(matrix[0], len(columns), name)
-        return rows, columns, matrix[2] if len(matrix) == 3 else None, height
+        columns = integer_vector(matrix[1], f"{name}'s columns")
+        offsets = checked_offsets(matrix[0], f"{name}'s offsets", len(columns), _FOR_PAIRS)
+        return rows_of(offsets), columns, matrix[2] if len(matrix) == 3 else None, len(offsets) - 1
     scipy = sys.modules.get("scipy.sparse")
     if not (scipy and scipy.issparse(matrix)):
         found = f"tuple of {len(matrix)}" if isinstance(matrix, tuple) else type(matrix).__name__
@@ -101,20 +62,23 @@ def _entries(
 
 
 def _checked_values(values: ArrayLike, rows: np.ndarray, columns: np.ndarray, name: str) -> np.ndarray:
-    array = _vector(host_floats(values, f"{name}'s values"), f"{name}'s values")
+    array = vector(host_floats(values, f"{name}'s values"), f"{name}'s values")
     if len(array) != len(columns):
         raise ValueError(f"{name} has {len(array)} values for {len(columns)} columns; pass one for each.")
     good = (array >= 0) & (array <= FINITE_WEIGHTS.high)
     if not good.all():
         j = good.argmin()
         raise describe_value(
-            f"{name}[{rows[j]}, {columns[j]}]", array[j], Bounds("values", *FINITE_WEIGHTS[1:])
+            f"{name}[{rows[j]}, {columns[j]}]", array[j], FINITE_WEIGHTS._replace(name="values")
         )
     return summable(array)
 
 
-def read_sparse(matrix: Sparse, name: str, width: int | None = None) -> Csr:
-    """Check a matrix of `width` columns, by default a square one. Sort it, add repeats and drop zeros."""
+def read_sparse(matrix: Sparse, name: str, width: int | None = None) -> tuple[np.ndarray, np.ndarray, Any]:
+    """Check a matrix of `width` columns, by default a square one. Sort it, add repeats and drop zeros.
+
+    Return new int64 offsets, int32 columns, and values, which are None if they are all ones.
+    """
     rows, columns, values, height = _entries(matrix, name, width)
     width = height if width is None else width
     if len(rows) != len(columns):
@@ -141,7 +105,7 @@ def read_sparse(matrix: Sparse, name: str, width: int | None = None) -> Csr:
         values = np.bincount(first.cumsum() - 1, None if values is None else values[order])
         keys, values = keys[first], summable(values.astype(np.float64))
     offsets = np.searchsorted(keys, np.arange(height + 1, dtype=np.int64) << 32).astype(np.int64)
-    return Csr(offsets, (keys & MAX_ITEMS).astype(np.int32), None if logical else values)
+    return offsets, (keys & MAX_ITEMS).astype(np.int32), None if logical else values
 
 
 def plain_tree(backend: Backend, leaves: Raw) -> tuple[Raw, Raw]:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from arraysample import Packer, Sequences, collate, collate_timesteps, compat, decollate
-from arraysample._arrays.frameworks import gpu_of
+from arraysample._arrays.frameworks import ops_of
 from tests.support.helpers import assert_same, host
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +28,7 @@ def test_results_stay_on_the_gpu(framework):
             *(collate_timesteps([rows, rows]), Packer(dialogs).flatten(dialogs, "word")),
         ]
 
-    assert all(gpu_of(result) is not None for result in results(on_gpu))
+    assert all(ops_of(result).gpu_of(result) is not None for result in results(on_gpu))
     assert_same(results(on_gpu), results(on_host))
 
 

@@ -207,9 +207,9 @@ def test_lengths_of_any_kind(make):
         ([1, -2], ValueError, r"lengths\[1\] is -2"),
         ([1.0], TypeError, "must be integers"),
         ([True], TypeError, "must be integers"),
-        ([[1]], ValueError, "one length per sequence"),
-        (3, ValueError, "one length per sequence"),
-        ("12", TypeError, "of type str"),
+        ([[1]], ValueError, "pass a 1-D array"),
+        (3, ValueError, "pass a 1-D array"),
+        ("12", TypeError, "must be integers"),
         ([2**30, 2**30], ValueError, "more than 2147483647"),
         ([2**62] * 4, ValueError, "more than 2147483647"),
         (np.broadcast_to(np.int8(0), 2**31), ValueError, "at most"),
@@ -320,7 +320,7 @@ def test_from_offsets(make):
         (np.uint8([0, 5, 4]), ValueError, r"offsets\[2\] is 4, less than the one before"),
         ([0, 1.0], TypeError, "offsets must be integers"),
         ([[0, 1]], ValueError, r"offsets has shape \(1, 2\)"),
-        ([0, 2**63], ValueError, "more than 2147483647"),
+        ([0, 2**63], ValueError, "too large for int64"),
     ],
 )
 def test_bad_offsets(offsets, error, message):

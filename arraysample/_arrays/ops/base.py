@@ -29,7 +29,6 @@ class Ops:
     orders_streams = True  # Its work on a GPU can be ordered before another library's stream.
     joins_on_host = False  # NumPy joins its arrays, and `place` brings the result back.
     plain_dtypes = "?bBhief"  # NumPy's codes for the dtypes whose export needs no check and no view.
-    packed_type: Callable[..., tuple[Native, ...]] | None = None  # Its own type for packed sequences.
 
     @property
     def module(self) -> Any:

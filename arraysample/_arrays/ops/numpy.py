@@ -31,9 +31,6 @@ class NumpyOps(Ops):
         # Iteration would turn the rows of a 1-D array into scalars.
         return list(array) if array.dtype == object else [array[row, ...] for row in range(len(array))]
 
-    def take(self, array: np.ndarray, index: np.ndarray, shared: bool = False) -> np.ndarray:
-        return array.take(index, axis=0)
-
     def reduce(self, rows: np.ndarray, segments: Segments, how: str) -> np.ndarray:
         filled = segments.lengths > 0
         result = np.zeros((len(filled), *rows.shape[1:]), rows.dtype)

@@ -17,15 +17,10 @@ from .base import ALIGNMENT, Native, Ops, per_sequence
 _FEW_OPERATIONS = ("uint16", "uint32", "uint64")  # torch can hold these dtypes, but not index or reduce them.
 
 
-def _packed_sequence(data: Native, batch_sizes: np.ndarray, *orders: Native) -> tuple[Native, ...]:
-    return TORCH.module.nn.utils.rnn.PackedSequence(data, TORCH.share(batch_sizes), *orders)
-
-
 class TorchOps(Ops):
     name, array_types = "torch", ("Tensor",)
     on_any_device = shows_stream = True
     plain_dtypes = "?bBhilqefd"
-    packed_type = staticmethod(_packed_sequence)
 
     def is_traced(self, array: Native) -> bool:
         try:

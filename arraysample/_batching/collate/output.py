@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import sys
-from collections.abc import Callable
 
 import numpy as np
 
@@ -14,22 +12,24 @@ from ..._arrays.dtypes import as_dtype, is_inexact, name_of
 from ..._arrays.frameworks import Array, ArrayLike, Framework, ops_for, ops_of, resolve_framework
 from ..._arrays.interop import hand_over
 from ..._arrays.native import cast
-from ..._arrays.ops import NUMPY, TORCH, Ops
+from ..._arrays.ops import NUMPY, TORCH
 from ..._devices.backend import Device, open_backend
 from ..._nesting.origins import Origin
+from ..._process import loader_worker
 
 
 class Output:
     def __init__(self, framework: Framework, device: Device) -> None:
-        find = _target if framework is None or type(framework) is str else _target.__wrapped__
-        self._framework, self._ops, self._export = find(framework)
+        self._framework = resolve_framework(framework)
+        self._ops = None if framework is None else ops_for(self._framework)
+        exporters = self._ops.exporters() if self._ops else None
+        self._export = exporters[1] if exporters else None
         self._device = device
         self._torch_can_place = device is not None and _torch_can_place(device)
         if device is not None and not self._torch_can_place:
             # A bad device is refused even if no field turns out to be an array.
             open_backend(device, self._framework)
-        loading = sys.modules.get("torch.utils.data")
-        self.in_worker = bool(loading and loading.get_worker_info()) and str(device) in ("None", "cpu")
+        self.in_worker = bool(loader_worker()) and str(device) in ("None", "cpu")
 
     def shares(self, example: ArrayLike) -> bool:
         """Whether a field of values like `example` should be built in shared memory."""
@@ -59,16 +59,6 @@ class Output:
         if self.in_worker and ops is TORCH and array.is_cpu and not array.requires_grad:
             return array if array.is_sparse else array.share_memory_()
         return array
-
-
-@functools.lru_cache(maxsize=16)
-def _target(framework: Framework) -> tuple[Framework, Ops | None, Callable[[np.ndarray], Array] | None]:
-    """Return the framework resolved, its operations, and its short way to take a host array."""
-    if (resolved := resolve_framework(framework)) is None:
-        return None, None, None
-    ops = ops_for(resolved)
-    exporters = ops.exporters()
-    return resolved, ops, exporters[1] if exporters else None
 
 
 def cast_exactly(array: Array, dtype: np.dtype, origin: Origin) -> Array:

@@ -6,8 +6,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..._checks.inputs import PREFIX_SUMS, PRIORITIES, Bounds, describe_index, describe_value, no_mass_error
-from ..._checks.negatives import too_few_negatives
+from ..._checks.inputs import (
+    PREFIX_SUMS,
+    PRIORITIES,
+    Bounds,
+    describe_index,
+    describe_value,
+    no_mass_error,
+    too_few_negatives,
+)
 from ...kernels.cuda.launcher import Fault
 from ...kernels.shared.layout import BAD_CAST, BAD_INDEX, BAD_RANGE, BAD_VALUE, TOO_FEW
 from ..fields import Field, survival_error, unwritten_error
