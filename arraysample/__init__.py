@@ -19,6 +19,7 @@ from ._samplers.negatives import NegativeSampler
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.results import Batch, Draw
 from ._samplers.rows import RowSampler
+from ._samplers.subgraphs import Subgraph, SubgraphSampler
 from ._samplers.trees import MaxTree, MinTree, SumTree
 
 __all__ = [
@@ -38,6 +39,8 @@ __all__ = [
     "ReplayBuffer",
     "RowSampler",
     "Sequences",
+    "Subgraph",
+    "SubgraphSampler",
     "SumTree",
     "TrajectoryBuffer",
     "attach",

@@ -36,13 +36,14 @@ from ._samplers.results import Batch as Batch
 from ._samplers.results import Draw as Draw
 from ._samplers.rows import RowSampler as _RowSampler
 from ._samplers.sparse import Sparse
+from ._samplers.subgraphs import SubgraphSampler as _SubgraphSampler
 from ._samplers.trees import MaxTree as _MaxTree
 from ._samplers.trees import MinTree as _MinTree
 from ._samplers.trees import SumTree as _SumTree
 from ._state.container import PathLike
 from ._state.stream import Seed
 
-__all__ = ['AliasSampler', 'Batch', 'Bins', 'Draw', 'GraphSampler', 'MaxTree', 'MinTree', 'Mixture', 'NegativeSampler', 'Packed', 'Packer', 'Padded', 'PrioritizedSampler', 'ReplayBuffer', 'RowSampler', 'Sequences', 'SumTree', 'TrajectoryBuffer', 'attach', 'choice', 'collate', 'collate_timesteps', 'convert', 'decollate', 'load', 'save']
+__all__ = ['AliasSampler', 'Batch', 'Bins', 'Draw', 'GraphSampler', 'MaxTree', 'MinTree', 'Mixture', 'NegativeSampler', 'Packed', 'Packer', 'Padded', 'PrioritizedSampler', 'ReplayBuffer', 'RowSampler', 'Sequences', 'Subgraph', 'SubgraphSampler', 'SumTree', 'TrajectoryBuffer', 'attach', 'choice', 'collate', 'collate_timesteps', 'convert', 'decollate', 'load', 'save']
 __version__: str
 
 class _SupportsDLPack(Protocol):
@@ -238,6 +239,24 @@ class Sequences(_Sequences):
     def unsort(self, per_sequence: _Given) -> _Given: ...
     @overload
     def unsort(self, per_sequence: ArrayLike) -> Any: ...
+
+class Subgraph(NamedTuple, Generic[_Own]):
+    nodes: _Own
+    edge_index: _Own
+    edge_ids: _Own
+    nodes_per_hop: list[int]
+    edges_per_hop: list[int]
+
+class SubgraphSampler(_SubgraphSampler, Generic[_Own]):
+    @overload
+    def __init__(self: SubgraphSampler[NDArray[Any]], edge_index: ArrayLike, num_nodes: Integer | None = ..., weights: ArrayLike | None = ..., *, device: Literal["cpu"] = ..., framework: Literal["numpy"] | None = ..., seed: Seed = ...) -> None: ...
+    @overload
+    def __init__(self: SubgraphSampler[torch.Tensor], edge_index: ArrayLike, num_nodes: Integer | None = ..., weights: ArrayLike | None = ..., *, device: Device = ..., framework: Literal["torch"], seed: Seed = ...) -> None: ...
+    @overload
+    def __init__(self: SubgraphSampler[jax.Array], edge_index: ArrayLike, num_nodes: Integer | None = ..., weights: ArrayLike | None = ..., *, device: Device = ..., framework: Literal["jax"], seed: Seed = ...) -> None: ...
+    @overload
+    def __init__(self: SubgraphSampler[Any], edge_index: ArrayLike, num_nodes: Integer | None = ..., weights: ArrayLike | None = ..., *, device: Device = ..., framework: Framework = ..., seed: Seed = ...) -> None: ...
+    def sample(self, seeds: ArrayLike, fanouts: Sequence[Integer], replace: bool = ...) -> Subgraph[_Own]: ...
 
 class SumTree(_SumTree, Generic[_Own]):
     @overload

@@ -18,6 +18,7 @@ from ._samplers.mixture import Mixture
 from ._samplers.negatives import NegativeSampler
 from ._samplers.prioritized import PrioritizedSampler
 from ._samplers.rows import RowSampler
+from ._samplers.subgraphs import SubgraphSampler
 from ._samplers.trees import MaxTree, MinTree, SumTree
 from ._state.container import PathLike, reading, saved_framework, write_file
 from ._state.shard_folder import SavedAsFolder, read_folder
@@ -31,6 +32,7 @@ _CLASSES = (
     RowSampler,
     NegativeSampler,
     GraphSampler,
+    SubgraphSampler,
     Mixture,
     PrioritizedSampler,
     ReplayBuffer,

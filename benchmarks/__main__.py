@@ -10,7 +10,7 @@ from benchmarks.publish import processor, publish
 
 SECTIONS = (
     "trees", "draws", "replay", "buffers", "integrations", "folders", "jitted", "in_numba", "graphs",
-    "mixtures", "batching", "packing", "handoff", "floors", "costs",
+    "subgraphs", "mixtures", "batching", "packing", "handoff", "floors", "costs",
 )  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

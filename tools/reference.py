@@ -18,6 +18,7 @@ MODULES = {
     "arraysample.compat": ("torch",),
     "arraysample.integrations.torch": ("torch",),
     "arraysample.integrations.jax": ("jax",),
+    "arraysample.integrations.pyg": ("torch_geometric",),
     "arraysample.integrations.ray": ("ray",),
     "arraysample.integrations.sb3": ("stable_baselines3",),
     "arraysample.integrations.torchrl": ("torchrl",),

@@ -15,12 +15,18 @@ from .philox import HALF, LOW, philox
 
 
 @shared
-def slot_and_coin(size: int, key: int, counter: int, attempt: int) -> tuple[int, Any]:
-    """The slot is the top of `size` times one 64-bit word; the coin is half of the other word."""
-    first, second = philox(key, counter, attempt)
+def slot_of(size: int, word: Any) -> int:
+    """Return the top of `size` times a 64-bit word."""
     width = np.uint64(size) & LOW
-    slot = ((first >> HALF) * width + (((first & LOW) * width) >> HALF)) >> HALF
-    return np.int64(slot), second & LOW  # type: ignore[return-value]
+    slot = ((word >> HALF) * width + (((word & LOW) * width) >> HALF)) >> HALF
+    return np.int64(slot)  # type: ignore[return-value]
+
+
+@shared
+def slot_and_coin(size: int, key: int, counter: int, attempt: int) -> tuple[int, Any]:
+    """The slot comes from one 64-bit word, and the coin is half of the other."""
+    first, second = philox(key, counter, attempt)
+    return slot_of(size, first), second & LOW
 
 
 @shared

@@ -110,7 +110,7 @@ def distinct_scratch(edges: int, weighted: bool, width: int) -> tuple[int, int]:
 
 
 @shared
-def _shuffle(cells: Pointer, start: int, stop: int, key: int, counter: int, out: Pointer, width: int) -> None:
+def shuffle(cells: Pointer, start: int, stop: int, key: int, counter: int, out: Pointer, width: int) -> None:
     """Begin a Fisher-Yates shuffle, and keep only the entries that have moved, in a hash table."""
     count = min(width, stop - start)
     clear(cells, 2 * count)
@@ -135,4 +135,4 @@ def distinct_edges(
     if weighted:
         draw_from_range(weights, meta, sums, links, start, stop, False, key, counter, out, 0, width)
     else:
-        _shuffle(links, start, stop, key, counter, out, width)
+        shuffle(links, start, stop, key, counter, out, width)

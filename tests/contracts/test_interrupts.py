@@ -12,7 +12,15 @@ import numpy as np
 import pytest
 
 import arraysample
-from arraysample import Draw, GraphSampler, NegativeSampler, ReplayBuffer, SumTree, TrajectoryBuffer
+from arraysample import (
+    Draw,
+    GraphSampler,
+    NegativeSampler,
+    ReplayBuffer,
+    SubgraphSampler,
+    SumTree,
+    TrajectoryBuffer,
+)
 from arraysample._devices.pieces import PIECE_BYTES
 from arraysample._nesting.containers import map_leaves
 from arraysample.kernels.cuda.launcher import ONE_BLOCK
@@ -306,6 +314,7 @@ def test_the_gpus_lock_is_given_back():
         (lambda seed: NegativeSampler([1, 2, 3, 4], EDGES, seed=seed), lambda s: s.sample([0, 2], 2)),
         (lambda seed: GraphSampler(EDGES, seed=seed), lambda s: s.neighbours([0, 2], 2, replace=False)),
         (lambda seed: GraphSampler(EDGES, seed=seed), lambda s: s.walk([0, 2], 3, p=0.5, q=2)),
+        (lambda seed: SubgraphSampler([[1, 2, 2], [0, 0, 1]], seed=seed), lambda s: s.sample([0], [1, 1])),
     ],
 )
 def test_sparse_samplers(make, draw):

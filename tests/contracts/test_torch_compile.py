@@ -94,6 +94,11 @@ def test_a_mixture():
     assert_like_eager(lambda mixture: mixture[:9], arraysample.Mixture([3, 4], framework="torch"))
 
 
+def test_a_subgraph():
+    sampler = arraysample.SubgraphSampler([range(9), [0] * 9], framework="torch", seed=0)
+    assert_like_eager(lambda sampler: sampler.sample([0], [3]), sampler)
+
+
 def test_writes_and_properties():
     import torch
 

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from arraysample import AliasSampler, GraphSampler, NegativeSampler, SumTree, choice
+from arraysample import AliasSampler, GraphSampler, NegativeSampler, SubgraphSampler, SumTree, choice
 from tests.objects import KINDS, build, feed
 from tests.support.helpers import assert_same, run_python
 
@@ -83,6 +83,7 @@ def every_call():
         lambda: choice([1, 2], 1),
         lambda: graph.walk([0], 2),
         lambda: graph.neighbours([0], 2),
+        lambda: SubgraphSampler([[0], [0]]).sample([0], [1]),
         lambda: negatives.sample([0], 1),
         lambda: rows.sample([0], 1),
         lambda: tree.sample(2, replace=False),
