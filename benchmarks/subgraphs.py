@@ -1,7 +1,11 @@
-"""GraphSAGE's mini-batches on a power-law graph, against a plain Numba loop."""
+"""GraphSAGE's mini-batches on a power-law graph, against a plain Numba loop.
+
+torch-sparse has no wheels on PyPI, so it is not among the requirements. It takes part if it is installed.
+"""
 
 from __future__ import annotations
 
+import importlib.util
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -44,6 +48,22 @@ def _plain_loop(offsets, sources, ids, places, seeds):
     for node in nodes[:known]:
         places[node] = -1
     return nodes[:known], edges[:2, :drawn], edges[2, :drawn]
+
+
+def _torch_sparse(offsets: np.ndarray, sources: np.ndarray, ids: np.ndarray) -> Callable[..., tuple]:
+    """Return the call that PyG's `NeighborSampler` makes, with its lookup of the edges' ids."""
+    import torch
+    import torch_sparse  # noqa: F401
+
+    colptr, row, permutation = (torch.from_numpy(array).long() for array in (offsets, sources, ids))
+
+    def sample(seeds: np.ndarray) -> tuple:
+        nodes, *ends, positions = torch.ops.torch_sparse.neighbor_sample(
+            colptr, row, torch.from_numpy(seeds), FANOUTS, False, True
+        )
+        return nodes, ends, permutation[positions]
+
+    return sample
 
 
 def _built(*arguments: object) -> tuple[SubgraphSampler, float, int]:
@@ -95,12 +115,13 @@ def main() -> None:
 
     seeds = np.arange(SEEDS)
     sub = uniform.sample(seeds, FANOUTS)
-    assert abs(len(_plain_loop(*plain, seeds)[2]) / len(sub.edge_ids) - 1) < 0.02
+    peers = {"Numba loop": lambda seeds: _plain_loop(*plain, seeds)}
+    if importlib.util.find_spec("torch_sparse"):
+        peers["torch-sparse"] = _torch_sparse(*plain[:3])
+    assert all(abs(len(peer(seeds)[2]) / len(sub.edge_ids) - 1) < 0.02 for peer in peers.values())
     print_header(f"Subgraphs of about {len(sub.edge_ids) // 1000},000 edges, among {matrix.nnz:,}")
-    entrants = {
-        "ours": fed(lambda seeds: uniform.sample(seeds, FANOUTS)),
-        "Numba loop": fed(lambda seeds: _plain_loop(*plain, seeds)),
-    }
+    works = {"ours": lambda seeds: uniform.sample(seeds, FANOUTS), **peers}
+    entrants = {name: fed(work) for name, work in works.items()}
     print_row(f"{SEEDS:,} seeds, fan-outs {', '.join(map(str, FANOUTS))}", race(entrants, turn=0.05), 4)
 
     print_header("The same seeds and fan-outs, by other laws", ("Draws", "Time"))

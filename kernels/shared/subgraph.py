@@ -7,8 +7,6 @@ node's place in the subgraph, or 0 if it has none, so that the largest of severa
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from . import shared
@@ -36,8 +34,8 @@ def edge_count(degree: int, fanout: int, replace: bool) -> int:
 def choose_edges(graph: Graph, draws: tuple, node: int, counter: int, out: Pointer, count: int) -> None:
     """Replace the random words in `out[:count]` by positions of edges that enter `node`."""
     (offsets, _, weights, meta), (fanout, replace, key, sums, links) = graph, draws
-    start, stop, weighted = np.int64(offsets[node]), np.int64(offsets[node + 1]), len(weights) > 0
-    degree: Any = stop - start
+    start, stop = offsets[node] + 0, offsets[node + 1] + 0  # Adding widens them to 64 bits.
+    degree, weighted = stop - start, len(weights) > 0
     if fanout == ALL or (count == degree and not replace and not weighted):
         for j in range(count):
             out[j] = start + j
