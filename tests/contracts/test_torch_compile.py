@@ -95,7 +95,8 @@ def test_a_mixture():
 
 
 def test_a_subgraph():
-    sampler = arraysample.SubgraphSampler([range(9), [0] * 9], framework="torch", seed=0)
+    """Every draw has the same size, since torch compiles the rest of a function again for another."""
+    sampler = arraysample.SubgraphSampler([range(1, 10), [0] * 9], framework="torch", seed=0)
     assert_like_eager(lambda sampler: sampler.sample([0], [3]), sampler)
 
 
