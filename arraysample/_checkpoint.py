@@ -7,7 +7,7 @@ from typing import Any
 
 from ._arrays.frameworks import Framework
 from ._buffers.buffer import Buffer, storage_for
-from ._buffers.folder import INDEX, Folder, creating
+from ._buffers.homes.folder import INDEX, Folder, creating
 from ._buffers.replay import ReplayBuffer
 from ._buffers.trajectory import TrajectoryBuffer
 from ._devices.backend import Device
@@ -111,7 +111,7 @@ def load(
             return cls._from_state(state, backend)
         with creating(folder) as home:
             buffer = cls._from_state(state, backend, home=home)
-            buffer._state = home.publish(buffer._state, buffer._labelled_snapshot())
+            home.publish(buffer._state, buffer._labelled_snapshot())
             return buffer
 
 

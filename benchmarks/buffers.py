@@ -61,7 +61,9 @@ def small_adds(data: Data) -> None:
         step = {name: rows[name] for name in ("obs", "act", "rew")}
         theirs, infos = sb3_buffer(envs), [{}] * envs
         flat = full(data, prioritized=prioritized)
-        episodes = TrajectoryBuffer(MILLION, envs, next_fields=["obs"], prioritized=prioritized)
+        episodes = TrajectoryBuffer(
+            MILLION, envs, next_fields=["obs"], autoreset="next_step", prioritized=prioritized
+        )
         episodes.extend(*as_steps(data, envs))
         times = race(
             {
@@ -79,7 +81,7 @@ def small_adds(data: Data) -> None:
 
     steps, done = as_steps(data, 1)
     items = {name: data[name] for name in steps}
-    flat, episodes = full(items), TrajectoryBuffer(MILLION, next_fields=["obs"])
+    flat, episodes = full(items), TrajectoryBuffer(MILLION, next_fields=["obs"], autoreset="next_step")
     times = race({"ours": lambda: episodes.extend(steps, done), "plain": lambda: flat.extend(items)}, 7)
     print_row("`TrajectoryBuffer.extend` of a million steps", times, 0.333)
 

@@ -43,6 +43,7 @@ class Trainer:
             windows={"reward": range(N_STEP), "terminated": range(N_STEP)},
             n_step=N_STEP,
             next_fields=["obs"],
+            autoreset="next_step",
             device=device,
             framework="torch",
             seed=seed,

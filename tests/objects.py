@@ -57,6 +57,7 @@ def build(kind, seed=1, **options):
         obj.remove([5])
     else:
         windows = {"num_envs": 2, "windows": {"obs": [-1, 0]}, "n_step": 2, "next_fields": ["obs"]}
+        windows["autoreset"] = "next_step"
         obj = cls(
             12, dtypes={"reward": np.float32}, **(windows if kind == "TrajectoryBuffer" else {}), **options
         )
@@ -64,6 +65,11 @@ def build(kind, seed=1, **options):
             feed(obj, number)
         obj.update([4, 5, 6], [2, 0.1, 5])
     return obj
+
+
+def in_slot_order(obj, size):
+    """Draw as every release can, so that what an earlier one stored has results to compare."""
+    return obj.sample(size, stratified=obj.state_dict().get("prioritized", True))
 
 
 def draw(obj, size=20):
@@ -89,7 +95,7 @@ def future(obj):
         return [draw(obj), draw(obj), len(obj)]
     results = []
     for number in range(7, 14):
-        batch = obj.sample(4)
+        batch = in_slot_order(obj, 4)
         if kind == "PrioritizedSampler":
             obj.add([number])
         else:

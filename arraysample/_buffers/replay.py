@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._arrays.frameworks import ArrayLike, Framework
-from .._checks.arguments import Integer, Size, item_count, shape_of
-from .._devices.backend import Backend, Device
-from .._devices.fields import Leading
-from .._samplers.results import Batch
+from .._checks.arguments import Integer
+from .._devices.backend import Device
+from .._samplers.results import Draw
+from .._schema.first_item import Choices
 from .._state.container import PathLike
 from .._state.stream import Seed
-from .buffer import Buffer, empty_batch, empty_error, plan_items, shaped
-from .ring import Memory, Ring
+from .buffer import Buffer
+from .store import Store
 
 
 class ReplayBuffer(Buffer):
     """A ring of items, filled from slot 0 and drawn by priority or uniformly.
 
-    An item is an array, a number or a nested structure of them. The first fixes keys, shapes and dtypes.
-    A slot is drawn in proportion to its mass, `(priority + eps) ** alpha`.
+    An item is an array, a number, text or a nested structure of them. The first fixes keys, shapes and
+    dtypes. A slot is drawn in proportion to its mass, `(priority + eps) ** alpha`.
 
     Args:
         capacity: The number of items that it holds before it writes over the oldest.
@@ -31,6 +30,8 @@ class ReplayBuffer(Buffer):
         normalize: What the importance weights are divided by: the largest in the batch ("batch"), or the
             largest among all drawable slots ("buffer").
         prioritized: False gives plain replay: independent uniform draws, weights of 1, and no priorities.
+        ragged: Fields, by their names at any depth, whose first axis varies. They come back as `Padded`.
+        compress: Fields, by their names at any depth, to store compressed with LZ4. It needs the lz4 package.
         folder: An absent or empty folder to keep the buffer in, as files that processes share; by default
             it lives in memory.
         storage_device: "cpu" keeps items and priorities on the host, so that `device` only says where batches
@@ -48,7 +49,7 @@ class ReplayBuffer(Buffer):
     """
 
     __slots__ = ()
-    _KIND, _HAS_GAPS = "ReplayBuffer", False
+    _KIND, _STORE = "ReplayBuffer", Store
 
     def __init__(
         self,
@@ -59,6 +60,8 @@ class ReplayBuffer(Buffer):
         normalize: str = "batch",
         *,
         prioritized: bool = True,
+        ragged: Iterable[Any] = (),
+        compress: Iterable[Any] = (),
         folder: PathLike | None = None,
         storage_device: Device = None,
         device: Device = "cpu",
@@ -72,29 +75,9 @@ class ReplayBuffer(Buffer):
             "normalize": normalize,
             "prioritized": prioritized,
         }
-        self._open(settings, dtypes, seed, device, framework, storage_device, folder)
-
-    @staticmethod
-    def _new_ring(backend: Backend, state: Mapping[str, Any], dtypes: Any, home: Memory) -> Ring:
-        return Ring(backend, item_count(state["capacity"]), 1, dtypes, home)
-
-    def _store(self, items: Any, leading: Leading, priorities: ArrayLike) -> None:
-        self._before_change()
-        backend = self._backend
-        if priorities is not None:
-            priorities = backend.floats(priorities, self._state.policy.bounds, True)
-        while True:
-            seen = self._state.ring
-            layout = seen.layout or self._layout() or seen.layout_for(items, leading)
-            leaves, intake = layout.structure.leaves(items, "item"), layout.intake
-            new = intake.quick(leaves, leading) or intake.take(leaves, leading)
-            with backend.lock:
-                policy, _, ring = self._state
-                if ring.layout is layout:
-                    return ring.append(policy, new, priorities)
-                if ring is seen and not ring.settle():
-                    return ring.append_first(layout, new[2], partial(ring.append, policy, new, priorities))
-            # Another thread or process has added the first item, or loaded a state.
+        self._open(
+            settings, Choices(dtypes, ragged, compress), seed, device, framework, storage_device, folder
+        )
 
     def add(self, item: Any, priority: ArrayLike = None) -> None:
         """Store one item, over the oldest if the ring is full.
@@ -103,7 +86,7 @@ class ReplayBuffer(Buffer):
             item: An array, a number or a nested structure of them, like the first item.
             priority: One non-negative number; by default `max_priority`.
         """
-        self._store(item, (), priority)
+        self._append(item, (), priority)
 
     def extend(self, items: Any, priorities: ArrayLike = None) -> None:
         """Store a batch of items.
@@ -112,37 +95,17 @@ class ReplayBuffer(Buffer):
             items: One structure whose every field has a leading batch axis.
             priorities: One for each item, or one for all; by default `max_priority`.
         """
-        self._store(items, (None,), priorities)
+        self._append(items, (None,), priorities)
 
-    def sample(self, size: Size, beta: float = 0.4, stratified: bool | None = None) -> Batch:
-        """Draw items with their importance weights. Each field of `data` is contiguous.
+    def write(self, draw_or_indices: Draw | ArrayLike, values: Mapping[Any, Any]) -> None:
+        """Replace some top-level fields of stored items, keeping their priorities and stamps.
+
+        Among duplicates the last wins.
 
         Args:
-            size: How many to draw, or a shape.
-            beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully.
-            stratified: Draw once from each of `size` equal slices of the total. The batch is then in slot
-                order. By default True if the buffer is prioritized, and otherwise False.
-
-        Raises:
-            ValueError: Nothing can be drawn yet.
+            draw_or_indices: What `sample` returned, of which slots that were rewritten since are skipped;
+                or written slots, of any shape.
+            values: New values by field name, with the indices' shape as their leading axes. They are checked
+                as in `add`.
         """
-        with self._backend.lock:
-            policy, stream, ring = self._state
-            layout = ring.layout or ring.settle()
-            if layout is None and shape_of(size)[1]:
-                raise empty_error()
-            shape, indices, weights, stamps = policy.draw(stream, size, beta, stratified)
-            if layout is None:
-                return empty_batch(self._backend, shape, indices, weights, stamps)
-            try:
-                gather = layout.plans.get(shape) or plan_items(layout, shape)
-                if len(shape) == 1:
-                    results = gather.run(ring.rows, indices, indices, weights, stamps)
-                else:
-                    results = gather.run(ring.rows, indices, *shaped(shape, indices, weights, stamps))
-            except Exception:  # The framework cannot hold a value, or memory is short.
-                stream.advance(-len(indices))
-                raise
-            batch = Batch(next(results), next(results), next(results), layout.structure.build(results))
-            batch._origin = policy.origin
-            return batch
+        self._write(draw_or_indices, values, False)

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
-import numpy as np
-
 from .._arrays.frameworks import ArrayLike, Framework
-from .._checks.arguments import Integer, Size, shape_of
-from .._checks.inputs import check_indices, host_integers
-from .._devices.backend import Backend, Device, Raw
-from .._devices.fields import Leading
-from .._samplers.results import Batch
+from .._checks.arguments import Integer
+from .._checks.inputs import host_integers
+from .._devices.backend import Device
+from .._samplers.results import Draw
+from .._schema.first_item import Choices
 from .._state.container import PathLike
 from .._state.stream import Seed
-from .buffer import Buffer, empty_batch, empty_error, named_values, shaped
-from .gather import WindowGather
-from .ring import Memory
-from .step_ring import StepRing
+from .buffer import Buffer
+from .step_store import StepStore
 from .windows import Windows
 
 
@@ -37,8 +32,9 @@ class TrajectoryBuffer(Buffer):
         period: Only every `period`-th step of an episode is drawn.
         n_step: How many transitions on `batch.next` lies, unless the episode ends first.
         next_fields: The top-level fields that come again in `batch.next`.
-        autoreset: "next_step" if the row after `done` holds the final observation, or `final=` gives it;
-            "same_step" if no final observation is stored, and that row begins the next episode.
+        autoreset: How an episode ends without `final=`, which by default is an error: "next_step" if the row
+            after `done` holds the final observation; "same_step" if no final observation is stored, and that
+            row begins the next episode.
         dtypes: The dtype to store a field in, by its name at any depth; by default that of the first item.
         alpha: How much priorities count: 0 not at all, 1 in proportion.
         eps: Added to every priority, so that a priority of 0 can still be drawn.
@@ -46,9 +42,12 @@ class TrajectoryBuffer(Buffer):
             largest among all drawable slots ("buffer").
         batch_first: Give windows and masks as contiguous `[B, T, ...]`.
         fill: What an offset beyond the episode gives: its first or last row ("edge"), or zeros ("zero").
+            With "skip", a step whose window would reach there is never drawn.
         future_fields: The top-level fields that come again in `batch.future`, at one row drawn uniformly
             among the later ones of the episode, for hindsight relabelling.
         prioritized: False gives plain replay: independent uniform draws, weights of 1, and no priorities.
+        ragged: Fields, by their names at any depth, whose first axis varies. They come back as `Padded`.
+        compress: Fields, by their names at any depth, to store compressed with LZ4. It needs the lz4 package.
         folder: An absent or empty folder to keep the buffer in, as files that processes share; by default
             it lives in memory.
         storage_device: "cpu" keeps items and priorities on the host, so that `device` only says where batches
@@ -65,7 +64,7 @@ class TrajectoryBuffer(Buffer):
     """
 
     __slots__ = ()
-    _KIND, _HAS_GAPS = "TrajectoryBuffer", True
+    _KIND, _STORE = "TrajectoryBuffer", StepStore
 
     def __init__(
         self,
@@ -75,7 +74,7 @@ class TrajectoryBuffer(Buffer):
         period: Integer = 1,
         n_step: Integer = 1,
         next_fields: Iterable[Any] = (),
-        autoreset: str = "next_step",
+        autoreset: str | None = None,
         dtypes: Mapping[Any, Any] | None = None,
         alpha: float = 0.6,
         eps: float = 1e-6,
@@ -85,6 +84,8 @@ class TrajectoryBuffer(Buffer):
         fill: str = "edge",
         future_fields: Iterable[Any] = (),
         prioritized: bool = True,
+        ragged: Iterable[Any] = (),
+        compress: Iterable[Any] = (),
         folder: PathLike | None = None,
         storage_device: Device = None,
         device: Device = "cpu",
@@ -110,53 +111,17 @@ class TrajectoryBuffer(Buffer):
             "normalize": normalize,
             "prioritized": prioritized,
         }
-        self._open(settings | checked.to_json(), dtypes, seed, device, framework, storage_device, folder)
-
-    @staticmethod
-    def _new_ring(backend: Backend, state: Mapping[str, Any], dtypes: Any, home: Memory) -> StepRing:
-        return StepRing(backend, Windows.from_json(state), dtypes, home)
-
-    def _chosen(self, env_ids: ArrayLike, ring: StepRing) -> Raw:
-        """Return the environments as the kernels take them. Either device checks them on the host."""
-        envs = host_integers(env_ids, "env_ids")
-        if envs.ndim != 1:
-            raise ValueError(f"env_ids has shape {envs.shape}; pass a 1-D list of environments.")
-        listed = envs.tolist()
-        if listed and not 0 <= min(listed) <= max(listed) < ring.envs:
-            check_indices(envs, "env_ids", ring.envs)
-        if len(set(listed)) < len(listed):
-            raise ValueError(f"env_ids lists {np.bincount(envs).argmax()} twice; they must be distinct.")
-        return self._backend.put(np.array(listed, np.int64))
-
-    def _store(self, steps: Any, done: ArrayLike, env_ids: ArrayLike, final: Any, time: Leading) -> None:
-        self._before_change()
-        backend = self._backend
-        while True:
-            seen = self._state.ring
-            envs = seen.every_env if env_ids is None else self._chosen(env_ids, seen)
-            leading = (*time, len(envs))
-            layout = seen.layout or self._layout() or seen.layout_for(steps, leading)
-            leaves, intake = (*layout.structure.leaves(steps, "step"), done), layout.intake
-            new, finals = intake.quick(leaves, leading) or intake.take(leaves, leading), None
-            if final is not None:
-                seen.windows.need_final_rows("final")
-                intake, parts = layout.part(named_values(final, "final"), "final")
-                if not parts:
-                    raise ValueError('final is empty; pass the final observations: {"obs": next_obs}.')
-                leading = (new[2] // len(envs) if len(envs) else None, len(envs)) if time else leading
-                finals = intake.quick(parts, leading) or intake.take(parts, leading)
-            with backend.lock:
-                policy, _, ring = self._state
-                if ring is seen and ring.layout is layout:
-                    return ring.append_steps(policy, new, finals, envs)
-                if ring is seen and not ring.settle():
-                    return ring.append_first(
-                        layout, new[2], partial(ring.append_steps, policy, new, finals, envs)
-                    )
-            # Another thread or process has added the first step, or loaded a state.
+        choices = Choices(dtypes, ragged, compress)
+        self._open(settings | checked.to_json(), choices, seed, device, framework, storage_device, folder)
 
     def add(
-        self, step: Any, done: ArrayLike, env_ids: ArrayLike = None, final: Mapping[Any, Any] | None = None
+        self,
+        step: Any,
+        done: ArrayLike,
+        env_ids: ArrayLike = None,
+        final: Mapping[Any, Any] | None = None,
+        *,
+        priorities: ArrayLike = None,
     ) -> None:
         """Store one step of each environment.
 
@@ -166,13 +131,25 @@ class TrajectoryBuffer(Buffer):
             env_ids: The distinct environments that stepped, in the order of the leading axis; by default all.
                 The others stand still.
             final: Top-level fields as they are after the step, such as `{"obs": next_obs}`, with the step's
-                leading axis. Where `done` is true, the final-observation row is stored at once: the step with
-                these fields replaced. The next step then begins an episode.
+                leading axis. Where `done` is true, they are stored at once as the final-observation row, and
+                the next step begins an episode. Elsewhere the next step must equal them.
+            priorities: One for each environment, or one for all, with which the steps enter once they can be
+                drawn; by default `max_priority` as it is then.
+
+        Raises:
+            ValueError: An episode ends without `final` or `autoreset`; or a step is not the `final` before
+                it, as after a reset that `end_episodes` was not told of.
         """
-        self._store(step, done, env_ids, final, ())
+        self._append((step, done, env_ids, final), (), priorities)
 
     def extend(
-        self, steps: Any, done: ArrayLike, env_ids: ArrayLike = None, final: Mapping[Any, Any] | None = None
+        self,
+        steps: Any,
+        done: ArrayLike,
+        env_ids: ArrayLike = None,
+        final: Mapping[Any, Any] | None = None,
+        *,
+        priorities: ArrayLike = None,
     ) -> None:
         """Store T steps of each environment, exactly as T calls of `add` would.
 
@@ -181,60 +158,43 @@ class TrajectoryBuffer(Buffer):
             done: `[T, environments]` flags, as in `add`.
             env_ids: As in `add`.
             final: As in `add`, with the leading axes `[T, environments]`.
+            priorities: As in `add`, with the axes `[T, environments]`.
+
+        Raises:
+            ValueError: As in `add`; or the steps would go round one environment's ring, though the buffer as
+                a whole has room for them.
         """
-        self._store(steps, done, env_ids, final, (None,))
+        self._append((steps, done, env_ids, final), (None,), priorities)
 
     def end_episodes(self, env_ids: ArrayLike = None) -> None:
         """Cut the open episodes, so that the next step begins a new one: for environments that were reset.
 
-        With `autoreset="next_step"` an episode's last row becomes its final observation, as if the step
-        before had been truncated. With `"same_step"` it becomes its last step.
+        An episode ends on the `final` of its last step, as if that had been truncated. If it had none, its
+        last row becomes its final observation, or with `autoreset="same_step"` its last step.
 
         Args:
             env_ids: Distinct environments; by default all.
         """
         self._before_change()
         self._backend.kernels.load("end_episodes")
-        while True:
-            seen = self._state.ring
-            envs = seen.every_env if env_ids is None else self._chosen(env_ids, seen)
-            with self._backend.lock:
-                policy, _, ring = self._state
-                if ring is seen:
-                    return ring.end_episodes(policy, envs)
+        envs = None if env_ids is None else host_integers(env_ids, "env_ids")
+        with self._backend.lock:
+            self._state.end_episodes(self._state.chosen_envs(envs))
 
-    def sample(self, size: Size, beta: float = 0.4, stratified: bool | None = None) -> Batch:
-        """Draw among the steps whose windows are complete, with `masks`, `steps`, `next` and `future`.
+    def write(
+        self, draw_or_indices: Draw | ArrayLike, values: Mapping[Any, Any], *, windows: bool = False
+    ) -> None:
+        """Replace some top-level fields of stored items, keeping their priorities and stamps.
+
+        Among duplicates the last wins.
 
         Args:
-            size: How many to draw, or a shape.
-            beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully.
-            stratified: Draw once from each of `size` equal slices of the total. The batch is then in slot
-                order. By default True if the buffer is prioritized, and otherwise False.
-
-        Raises:
-            ValueError: Nothing can be drawn yet.
+            draw_or_indices: What `sample` returned, of which slots that were rewritten since are skipped;
+                or written slots, of any shape.
+            values: New values by field name, with the indices' shape as their leading axes. They are checked
+                as in `add`.
+            windows: By default each step's own row is written. With True, which needs a batch, a field has
+                the shape of its window and is written where the mask is true. Where windows overlap, the
+                later entry of the batch wins.
         """
-        with self._backend.lock:
-            policy, stream, ring = self._state
-            layout = ring.layout or ring.settle()
-            if layout is None and shape_of(size)[1]:
-                raise empty_error()
-            shape, indices, weights, stamps = policy.draw(stream, size, beta, stratified)
-            draw = (indices, weights, stamps) if len(shape) == 1 else shaped(shape, indices, weights, stamps)
-            if layout is None:
-                return empty_batch(self._backend, shape, indices, weights, stamps)
-            try:
-                key = "windows", shape
-                gather = layout.plans.get(key) or layout.plan(
-                    key, partial(WindowGather, layout, ring.windows, shape)
-                )
-                key_word, counter = stream.words.tolist()
-                batch = gather.run(
-                    ring.rows, ring.marks, ring.written, key_word, counter - len(indices), indices, *draw
-                )
-            except Exception:  # The framework cannot hold a value, or memory is short.
-                stream.advance(-len(indices))
-                raise
-            batch._origin = policy.origin
-            return batch
+        self._write(draw_or_indices, values, windows)

@@ -10,10 +10,11 @@ import numpy as np
 
 from .._checks.arguments import Integer, flag, integer, item_count, one_of
 from .._nesting.structure import key_from_json, key_to_json
+from .._schema.schema import Schema, field_names
 from ..kernels.shared import trajectory
-from .layout import Layout, field_names
 
-_MOST_REPEATS = 2**16
+_MOST_OFFSETS = 2**20
+_FILLS = {"edge": trajectory.EDGE, "zero": trajectory.ZERO, "skip": trajectory.SKIP}
 
 
 class Windows:
@@ -27,19 +28,21 @@ class Windows:
         period: Integer,
         n_step: Integer,
         next_fields: Any,
-        autoreset: str,
+        autoreset: str | None,
         batch_first: bool = False,
         fill: str = "edge",
         future_fields: Any = (),
     ) -> None:
         self.num_envs = item_count(num_envs, "num_envs")
         self.period, self.n_step = item_count(period, "period"), item_count(n_step, "n_step")
-        self.autoreset = one_of(autoreset, "autoreset", ("next_step", "same_step"))
+        self.autoreset = (
+            None if autoreset is None else one_of(autoreset, "autoreset", ("next_step", "same_step"))
+        )
         rows = -(-item_count(capacity) // self.num_envs)
         self.capacity = item_count(rows * self.num_envs)
         if not isinstance(windows, (Mapping, type(None))):
             raise TypeError(f'windows is {windows!r}; pass a mapping such as {{"obs": range(-3, 1)}}.')
-        self.batch_first, self.fill = flag(batch_first, "batch_first"), one_of(fill, "fill", ("edge", "zero"))
+        self.batch_first, self.fill = flag(batch_first, "batch_first"), one_of(fill, "fill", tuple(_FILLS))
         self.offsets = {name: _offsets(name, window, rows) for name, window in (windows or {}).items()}
         self.next_fields, self.future_fields = (
             field_names(next_fields, "next_fields"),
@@ -50,7 +53,8 @@ class Windows:
         if self.future_fields:
             self.need_final_rows("future_fields")
 
-        every = [0, *itertools.chain(*self.offsets.values()), *([1] if self.future_fields else [])]
+        offsets = [0, *itertools.chain(*self.offsets.values())]
+        every = [*offsets, 1] if self.future_fields else offsets
         next_reach = max(
             (max(self.offsets.get(name, [0])) for name in self.next_fields), default=-self.n_step
         )
@@ -65,12 +69,14 @@ class Windows:
             trajectory.ROWS: rows,
             trajectory.PERIOD: self.period,
             trajectory.N_STEP: self.n_step,
-            trajectory.FINAL_ROW: autoreset == "next_step",
+            trajectory.FINAL_ROW: autoreset != "same_step",
             trajectory.BACK: back,
             trajectory.AHEAD: ahead,
             trajectory.WINDOW_REACH: max(every),
             trajectory.NEXT_REACH: next_reach,
-            trajectory.ZERO_FILL: fill == "zero",
+            trajectory.FILL: _FILLS[fill],
+            trajectory.MASK_REACH: max(offsets),
+            trajectory.NEEDS_FINAL: autoreset is None,
         }
         self.rules = np.zeros(trajectory.RULE_WORDS + trajectory.most_changes(back, ahead), np.int64)
         self.rules[list(words)] = list(words.values())
@@ -82,6 +88,12 @@ class Windows:
                 "Keep the default autoreset and pass them as final=, or add them to each step as a field "
                 "of their own, such as next_obs."
             )
+
+    def leading(self, name: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the leading axes of a top-level field in a batch of this shape."""
+        if name not in self.offsets:
+            return shape
+        return (*shape, len(self.offsets[name])) if self.batch_first else (len(self.offsets[name]), *shape)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -115,10 +127,10 @@ class Windows:
             ),
         )
 
-    def check_names(self, layout: Layout) -> None:
-        layout.fields_of(self.offsets, "windows")
-        layout.fields_of(self.next_fields, "next_fields")
-        layout.fields_of(self.future_fields, "future_fields")
+    def check_names(self, schema: Schema) -> None:
+        schema.fields_of(self.offsets, "windows")
+        schema.fields_of(self.next_fields, "next_fields")
+        schema.fields_of(self.future_fields, "future_fields")
 
 
 def _offsets(name: Any, window: Any, rows: int) -> list[int]:
@@ -129,10 +141,10 @@ def _offsets(name: Any, window: Any, rows: int) -> list[int]:
     ends = (window[0], window[-1]) if isinstance(window, range) and window else (0,)
     listed = ends if max(0, *ends) - min(0, *ends) >= rows else window
     offsets = [
-        integer(offset, f"An offset of {label}") for offset in itertools.islice(listed, rows + _MOST_REPEATS)
+        integer(offset, f"An offset of {label}") for offset in itertools.islice(listed, _MOST_OFFSETS + 1)
     ]
-    if len(offsets) == rows + _MOST_REPEATS:
-        raise ValueError(f"{label} has far more offsets than the ring has rows, {rows}. Shorten it.")
+    if len(offsets) == _MOST_OFFSETS + 1:
+        raise ValueError(f"{label} has more than {_MOST_OFFSETS} offsets. Shorten it.")
     if not offsets:
         raise ValueError(f"{label} is empty; give it at least one offset.")
     return offsets

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Union
 
 import numpy as np
@@ -15,8 +14,6 @@ from .cpu import CpuBackend
 
 if TYPE_CHECKING:
     import torch
-
-    from .fields import Field, Stager
 
 Device = Union[str, "torch.device", None]  # "cpu", "cuda" or "cuda:N". None is for a default.
 Raw = Any  # An array on the backend's device: NumPy's or CuPy's.
@@ -50,9 +47,6 @@ class Backend(Protocol):
 
     def data(self, value: ArrayLike, name: str) -> Raw:
         """Return an array of its own dtype and strides: `Raw` if it is on this device, or else NumPy's."""
-
-    def stager(self, fields: Sequence[Field], width: int) -> Stager:
-        """Return what stages new values for these fields, whose packed rows have `width` bytes."""
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Raw:
         """Allocate a result."""

@@ -15,7 +15,6 @@ from .._arrays.interop import hand_over
 from .._checks.inputs import Bounds, host_array, host_floats, host_integers
 from .._process import PID, new_lock
 from ..kernels.cpu import entries
-from .columns import ColumnStager
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
 _ndarray = np.ndarray
@@ -46,7 +45,6 @@ class CpuBackend:
         self.get: Callable[..., Any] = np.asarray
         self.assign: Callable[..., Any] = np.copyto
         self.data: Callable[..., Any] = host_array
-        self.stager: Callable[..., Any] = ColumnStager
         ops, general = ops_for(framework), partial(hand_over, target=framework)
         self.empty: Callable[..., Any] = aligned_empty if ops.immutable else np.empty
         self.export: Callable[..., Array]

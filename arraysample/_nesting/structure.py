@@ -6,12 +6,14 @@ import collections
 import dataclasses
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .containers import check_depth, is_dataclass, is_namedtuple, labelled, members, new_container, step
+
+IsLeaf = Callable[[Any, tuple[Any, ...]], bool]
 
 _PLAIN: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict, "list": list, "tuple": tuple}
 
@@ -88,17 +90,22 @@ class Structure:
         self._flat_getter = operator.itemgetter(*keys) if flat_dict else None
 
     @classmethod
-    def of(cls, item: Any, depth: int = 0) -> Structure:
-        parts = None if _is_number_list(item, depth) else members(item)
-        if parts is None:
+    def of(cls, item: Any, is_leaf: IsLeaf | None = None, path: tuple[Any, ...] = ()) -> Structure:
+        """A list of numbers is a leaf, and so is a container for which `is_leaf(container, path)` holds."""
+        parts = members(item)
+        if parts is None or _is_number_list(item, len(path)) or (is_leaf and is_leaf(item, path)):
             return cls()
-        check_depth(depth + 1, "The item")
+        check_depth(len(path) + 1, "The item")
         keys, values = parts
         kind: Any = type(item)
         if not (is_namedtuple(item) or is_dataclass(item) or kind is collections.OrderedDict):
             kind = dict if isinstance(item, Mapping) else list if isinstance(item, list) else tuple
         keys = [key_from_json(key_to_json(key)) for key in keys]
-        return cls(kind, keys, [cls.of(value, depth + 1) for value in values])
+        return cls(
+            kind,
+            keys,
+            [cls.of(value, is_leaf, (*path, key)) for key, value in zip(keys, values, strict=True)],
+        )
 
     def step(self, key: Any) -> str:
         return step({}, key) if self.cls in _PLAIN.values() else f".{key}"

@@ -14,7 +14,7 @@ from ..kernels.shared.priority import LAST_SERIAL
 
 # The name that an object shares with its copies and checkpoints; when this one of them was made; and the
 # last stamp that had been given out then. It is a plain tuple, since it is pickled with each draw.
-Origin = tuple[str, int, int]
+Origin = tuple[str, int, Any]
 
 
 def origin_of(state: Mapping[str, Any]) -> Origin:
@@ -28,13 +28,16 @@ def origin_of(state: Mapping[str, Any]) -> Origin:
     return str(state.get("family") or f"{state['key']}-{state['counter']}-{stamp}"), time.time_ns(), stamp
 
 
-def shared_stamps(backend: Backend, own: Origin, drawn: Origin, stamps: Raw) -> Raw:
-    """Return the stamps of a relative's draw, with 0 for those that were given out after the two parted."""
+def shared_stamps(backend: Backend, own: Origin, drawn: Origin, stamps: Raw, shards: Any = ()) -> Raw:
+    """Return the stamps of a relative's draw, with 0 for those that were given out after the two parted.
+
+    A sharded buffer's origin has a stamp for each shard, and `shards` says whose each slot is.
+    """
     if drawn[0] != own[0]:
         raise ValueError(
             "This draw is from another buffer or sampler. Give it back to the one that drew it. If the two "
             "hold the same items in the same slots, pass its indices instead."
         )
-    host, parted = backend.get(stamps), max(own, drawn)[2]
+    host, parted = backend.get(stamps), np.array(max(own, drawn)[2], np.int64)[shards]
     later = (host.astype(np.int64) - parted - 1) % LAST_SERIAL < LAST_SERIAL // 2
     return backend.stamps(np.where(later, np.int32(0), host))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +14,21 @@ from .._state.stateful import Seeded, State
 from .._state.stream import Seed, Stream
 from ..kernels.shared.layout import ALPHA, TOP, USED
 from .origins import shared_stamps
-from .policies import Policy, Prioritized, open_policy
+from .policies import Policy
 from .results import Draw, register_results
 
 
 class PolicyMethods(Seeded):
-    """The public face of a slot policy, for a `Stateful` whose state is a NamedTuple with a `policy`."""
+    """The public face of a slot policy, for a `Stateful` whose state is one."""
 
     __slots__ = ()
 
     def _adopt(self, state: Any) -> None:
-        """Replace the state with one that has another policy. The caller holds the lock."""
+        """Replace the state with one that was rebuilt from it. The caller holds the lock."""
         self._state = state
 
     def _size_text(self) -> str:
-        setting = f"alpha={self.alpha}" if self._state.policy.prioritized else "prioritized=False"
+        setting = f"alpha={self.alpha}" if self._state.prioritized else "prioritized=False"
         return f"capacity={self.capacity}, {setting}"
 
     def _slots_of(self, draw: Draw | ArrayLike, policy: Policy) -> tuple[Raw, Raw]:
@@ -49,13 +49,13 @@ class PolicyMethods(Seeded):
     @property
     def capacity(self) -> int:
         """The number of slots."""
-        return self._state.policy.capacity
+        return self._state.capacity
 
     @property
     def num_drawable(self) -> int:
         """The number of slots that `sample` can return."""
         with self._backend.lock:
-            return self._state.policy.num_drawable()
+            return self._state.num_drawable()
 
     @property
     def alpha(self) -> float:
@@ -65,16 +65,14 @@ class PolicyMethods(Seeded):
         to the capacity. At 0 the priorities are gone, and it can no longer be set.
         """
         with self._backend.lock:
-            return self._state.policy.with_priorities("alpha").setting(ALPHA)
+            return self._state.with_priorities("alpha").setting(ALPHA)
 
     @alpha.setter
     def alpha(self, alpha: float) -> None:
         self._before_change()
         self._backend.kernels.load("read_slots", "find_masses")
         with self._backend.lock:
-            self._adopt(
-                self._state._replace(policy=self._state.policy.with_priorities("alpha").rescaled(alpha))
-            )
+            self._adopt(self._state.rescaled(alpha))
 
     @property
     def max_priority(self) -> float:
@@ -83,13 +81,13 @@ class PolicyMethods(Seeded):
         A larger priority raises it.
         """
         with self._backend.lock:
-            return self._state.policy.with_priorities("max_priority").real(TOP)
+            return self._state.with_priorities("max_priority").real(TOP)
 
     @max_priority.setter
     def max_priority(self, value: float) -> None:
         self._before_change()
         with self._backend.lock:
-            self._state.policy.with_priorities("max_priority").set_max_priority(value)
+            self._state.set_max_priority(value)
 
     def update(self, draw: Draw | ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of drawn slots, skipping those that were rewritten or removed since.
@@ -105,11 +103,11 @@ class PolicyMethods(Seeded):
             ValueError: `draw` is from another object than this one, its copies or its checkpoints.
         """
         self._before_change()
-        backend, policy = self._backend, self._state.policy
+        backend, policy = self._backend, self._state
         indices, stamps = self._slots_of(draw, policy)
         priorities = backend.floats(priorities, policy.bounds, True)
         with backend.lock:
-            self._state.policy.update(indices, stamps, priorities)
+            self._state.update(indices, stamps, priorities)
 
     def probabilities(self, indices: ArrayLike) -> Array:
         """Return the chance that one draw gives each slot; 0 for a slot that cannot be drawn.
@@ -121,7 +119,7 @@ class PolicyMethods(Seeded):
         indices = backend.indices(indices, "indices", self.capacity)
         backend.kernels.load("read_slots")
         with backend.lock:
-            return backend.export(self._state.policy.read(indices, False))
+            return backend.export(self._state.read(indices, False))
 
     def priorities(self, indices: ArrayLike) -> Array:
         """Return the slots' priorities, exact up to rounding; 0 for a slot that is not in use.
@@ -136,12 +134,7 @@ class PolicyMethods(Seeded):
         indices = backend.indices(indices, "indices", self.capacity)
         backend.kernels.load("read_slots")
         with backend.lock:
-            return backend.export(self._state.policy.with_priorities("priorities").priorities(indices))
-
-
-class _State(NamedTuple):
-    policy: Prioritized
-    stream: Stream
+            return backend.export(self._state.read(indices, True))
 
 
 class PrioritizedSampler(PolicyMethods):
@@ -161,7 +154,7 @@ class PrioritizedSampler(PolicyMethods):
 
     >>> sampler = PrioritizedSampler(8, alpha=1, eps=0, seed=0)
     >>> sampler.add([0, 1], priorities=[1, 3])
-    >>> draw = sampler.sample(4, beta=1)
+    >>> draw = sampler.sample(4, beta=1, stratified=True)
     >>> draw.indices, draw.weights.round(2)
     (array([0, 1, 1, 1]), array([1.  , 0.33, 0.33, 0.33], dtype=float32))
     >>> sampler.update(draw, [2, 2, 2, 2])
@@ -171,7 +164,7 @@ class PrioritizedSampler(PolicyMethods):
 
     __slots__ = ()
     _KIND = "PrioritizedSampler"
-    _state: _State
+    _state: Policy
 
     def __init__(
         self,
@@ -187,28 +180,25 @@ class PrioritizedSampler(PolicyMethods):
         settings = {"capacity": item_count(capacity), "alpha": alpha, "eps": eps, "normalize": normalize}
         stream = Stream.from_seed(seed)
         self._backend = open_backend(device, framework)
-        self._state = self._open(self._backend, settings, 0, stream)
-
-    @staticmethod
-    def _open(backend: Backend, state: Mapping[str, Any], count: int, stream: Stream) -> _State:
-        register_results(backend.framework)
-        return _State(open_policy(backend, state, count).with_priorities("A sampler"), stream)
+        register_results(self._backend.framework)
+        self._state = Policy(self._backend, settings, stream)
 
     def _snapshot(self) -> State:
-        policy, stream = self._state
+        policy = self._state
         used = np.flatnonzero(self._backend.get(policy.stamps))
-        state = {**policy.snapshot(int(used[-1]) + 1 if used.size else 0), **stream.state()}
+        state = {**policy.slot_state(int(used[-1]) + 1 if used.size else 0), **policy.stream.state()}
         del state["prioritized"]
         return state
 
     @classmethod
-    def _restore(cls, state: Mapping[str, Any], backend: Backend) -> _State:
+    def _restore(cls, state: Mapping[str, Any], backend: Backend) -> Policy:
+        register_results(backend.framework)
         count = whole_number(state["masses"].shape[0], "masses", most=item_count(state["capacity"]))
-        return cls._open(backend, state, count, Stream.from_state(state))
+        return Policy(backend, state, Stream.from_state(state), count)
 
     def __len__(self) -> int:
         with self._backend.lock:
-            return self._state.policy.word(USED)
+            return self._state.word(USED)
 
     def add(self, indices: ArrayLike, priorities: ArrayLike = None) -> None:
         """Say that these slots hold new items.
@@ -218,11 +208,11 @@ class PrioritizedSampler(PolicyMethods):
             priorities: One for each index, or one for all; by default `max_priority`.
         """
         self._before_change()
-        backend, policy = self._backend, self._state.policy
+        backend, policy = self._backend, self._state
         indices = backend.indices(indices, "indices", policy.capacity)
         priorities = None if priorities is None else backend.floats(priorities, policy.bounds, True)
         with backend.lock:
-            self._state.policy.enter(indices, priorities)
+            self._state.enter(indices, priorities)
 
     def remove(self, indices: ArrayLike) -> None:
         """Empty these slots.
@@ -233,24 +223,24 @@ class PrioritizedSampler(PolicyMethods):
         self._before_change()
         indices = self._backend.indices(indices, "indices", self.capacity)
         with self._backend.lock:
-            self._state.policy.leave(indices)
+            self._state.leave(indices)
 
-    def sample(self, size: Size, beta: float = 0.4, stratified: bool = True) -> Draw:
+    def sample(self, size: Size, beta: float = 0.4, stratified: bool | None = None) -> Draw:
         """Draw slots in proportion to their masses, with importance weights `probability ** -beta`.
 
         Args:
             size: How many to draw, or a shape.
             beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully.
-            stratified: Draw once from each of `size` equal slices of the total. The draw is then in slot
-                order.
+            stratified: By default there is one draw from each of `size[-1]` equal slices of the total, in
+                random order. True leaves them in slot order, and False makes the draws independent.
 
         Raises:
             ValueError: Nothing can be drawn yet.
         """
         backend = self._backend
         with backend.lock:
-            policy, stream = self._state
-            shape, indices, weights, stamps = policy.draw(stream, size, beta, bool(stratified))
+            policy = self._state
+            shape, indices, weights, stamps = policy.draw(size, beta, stratified)
             if len(shape) != 1:
                 indices, weights, stamps = (
                     indices.reshape(shape),

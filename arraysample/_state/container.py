@@ -23,7 +23,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from .._arrays.frameworks import NAMES, Framework, framework_of
+from .._arrays.frameworks import NAMES, Framework
 from .._devices.backend import Raw
 from .._devices.staged import placement
 from .stateful import Self, State, Stateful, chunks
@@ -137,7 +137,7 @@ def write_file(obj: Stateful, path: PathLike) -> None:
     backend = obj._backend
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive, backend.lock:
         state = obj._labelled_snapshot()
-        arrays = {key: state.pop(key) for key, value in list(state.items()) if framework_of(value)}
+        arrays = {key: state.pop(key) for key, value in list(state.items()) if hasattr(value, "dtype")}
         header = {"library": "arraysample", **placement(backend)}
         _write_array(
             archive, _HEADER, np.frombuffer(json.dumps(header | state).encode(), np.uint8), np.asarray

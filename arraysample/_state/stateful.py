@@ -126,12 +126,21 @@ class Stateful:
         backend = self._backend
         with backend.lock:
             return {
-                key: np.array(backend.get(value), order="C") if framework_of(value) else copy.deepcopy(value)
+                key: np.array(backend.get(value), order="C")
+                if hasattr(value, "dtype")
+                else copy.deepcopy(value)
                 for key, value in self._labelled_snapshot().items()
             }
 
     @classmethod
     def _from_state(cls: type[Self], state: Mapping[str, Any], backend: Backend, **options: object) -> Self:
+        restored = object.__new__(cls)
+        restored._backend, restored._state = backend, cls._checked_state(state, backend, **options)
+        return restored
+
+    @classmethod
+    def _checked_state(cls, state: Mapping[str, Any], backend: Backend, **options: object) -> Any:
+        """`_restore`, with an error that says what is wrong with the state."""
         if not isinstance(state, Mapping):
             raise TypeError(f"state is a {type(state).__name__}; pass what state_dict() returned.")
         if state.get("class") != cls._KIND:
@@ -142,15 +151,13 @@ class Stateful:
             raise ValueError(
                 f"This state has format {version}, which is newer than {cls._FORMAT}. Upgrade arraysample."
             )
-        restored = object.__new__(cls)
         try:
             if version not in range(1, cls._FORMAT + 1):
                 raise ValueError(f"its format is {version!r}")
-            restored._backend, restored._state = backend, cls._restore(state, backend, **options)
+            return cls._restore(state, backend, **options)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"This {cls._KIND} state is damaged: {reason}") from error
-        return restored
 
     def state_dict(self) -> State:
         """Return a copy of everything but device and framework, as JSON values and NumPy arrays.
@@ -170,9 +177,9 @@ class Stateful:
         """
         refuse_transforms()
         self.check()  # An earlier call's fault is not this state's.
-        restored = self._from_state(state, self._backend)
+        restored = self._checked_state(state, self._backend)
         with self._backend.lock:
-            self._state, self._backend.owner = restored._state, PID[0]
+            self._state, self._backend.owner = restored, PID[0]
 
     def to(self: Self, device: Device) -> Self:
         """Return a copy in memory that continues the same random stream.
@@ -208,7 +215,7 @@ class Stateful:
 
     def __setstate__(self, pickled: State) -> None:
         self._backend = reopen(pickled)
-        self._state = self._from_state(pickled["state"], self._backend)._state
+        self._state = self._checked_state(pickled["state"], self._backend)
         getattr(self, "__dict__", {}).update(pickled["attributes"])
 
     def __repr__(self) -> str:

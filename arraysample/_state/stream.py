@@ -76,6 +76,13 @@ class Stream:
         """Return the key and counter of the next draw."""
         return self.for_draw().tolist()
 
+    def random_words(self, count: int) -> np.ndarray:
+        """Make `count` draws of 64 bits on the host. NumPy keeps a bit generator's stream across versions."""
+        key, counter = self.for_draw().view(np.uint64)
+        words = np.random.Philox(key=int(key), counter=int(counter) << 128).random_raw(count)
+        self.advance(count)
+        return words
+
     def advance(self, count: int) -> None:
         self.words[COUNTER] += count
 

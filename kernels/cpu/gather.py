@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ..shared import shared
-from ..shared.layout import BAD_INDEX, OK
+from ..shared.columns import AT, COLUMN_WORDS, ENTRIES, FIRST, SIZE, START, STRIDE
+from ..shared.layout import BAD_INDEX, BAD_RANGE, OK
 from ..shared.ring import unwritten
 from ..shared.signatures import Bytes, Ints, Mutable
-from ..shared.trajectory import LINE_WORDS, follow_line, steps_of
+from ..shared.trajectory import PROBE_WORDS, follow_probe, steps_of
 from ..shared.tree import Pointer
 from .intrinsics import copy_bytes, prefetch, shifted
 from .jit import kernel
@@ -15,7 +16,6 @@ BYTES_A_DRAW = 128  # Copying this much takes about as long as a draw.
 _BURST = 800  # Bytes prefetched between two rounds of copying. A longer burst would stall.
 _AHEAD = 3  # How many bursts the prefetches are ahead.
 LINE = 64
-_AT, _SIZE, _FIRST, _COUNT, _START, _STRIDE, _WORDS = range(7)  # A column of `gather`'s plan.
 
 
 @kernel(lambda slots: len(slots) // 4)
@@ -23,7 +23,7 @@ def find_windows(
     marks: Ints,
     written: Ints,
     rules: Ints,
-    lines: Ints,
+    probes: Ints,
     key: int,
     counter: int,
     indices: Ints,
@@ -31,13 +31,13 @@ def find_windows(
     masks: Mutable[Bytes],
     steps: Mutable[Ints],
 ) -> None:
-    """For steps that were drawn from `counter` on, fill `steps`, and follow each of `lines`."""
+    """For steps that were drawn from `counter` on, fill `steps`, and follow each of `probes`."""
     for j in range(len(indices)):
         steps[j] = steps_of(rules, marks, indices[j])
-    for at in range(0, len(lines), LINE_WORDS):
-        line = shifted(lines, at)
+    for at in range(0, len(probes), PROBE_WORDS):
+        probe = shifted(probes, at)
         for j in range(len(indices)):
-            follow_line((rules, marks, written), line, j, indices[j], key, counter, (slots, masks))
+            follow_probe((rules, marks, written), probe, j, indices[j], key, counter, (slots, masks))
 
 
 @kernel()
@@ -81,26 +81,21 @@ def copy_values(out: Pointer, rows: Pointer, width: int, slots: Pointer, count: 
 
 
 @kernel(lambda out: len(out) // BYTES_A_DRAW)
-def gather(rows: Bytes, slots: Ints, plan: Ints, out: Mutable[Bytes]) -> None:
-    """Copy columns into the uint8 `out`, each column contiguous.
-
-    A column of `plan` is six int64: where slot 0 has it in `rows`, and its size; the first entry of `slots`
-    that it reads, and how many; where it starts in `out`; and the distance between slots in `rows`. Starts
-    are rising multiples of 64, and so is `len(out)`.
-    """
+def gather(rows: Bytes, slots: Ints, columns: Ints, out: Mutable[Bytes]) -> None:
+    """Copy columns into `out`. Their starts are rising multiples of 64, and so is `len(out)`."""
     column = 0
-    while column < len(plan):
+    while column < len(columns):
         # Neighbouring columns that read the same rows go together, so each row is fetched once.
-        first, count, width = plan[column + _FIRST], plan[column + _COUNT], plan[column + _STRIDE]
-        low, high, end = plan[column + _AT], plan[column + _AT], column
+        first, count, width = columns[column + FIRST], columns[column + ENTRIES], columns[column + STRIDE]
+        low, high, end = columns[column + AT], columns[column + AT], column
         while (
-            end < len(plan)
-            and plan[end + _FIRST] == first
-            and plan[end + _COUNT] == count
-            and plan[end + _STRIDE] == width
+            end < len(columns)
+            and columns[end + FIRST] == first
+            and columns[end + ENTRIES] == count
+            and columns[end + STRIDE] == width
         ):
-            low, high = min(low, plan[end + _AT]), max(high, plan[end + _AT] + plan[end + _SIZE])
-            end += _WORDS
+            low, high = min(low, columns[end + AT]), max(high, columns[end + AT] + columns[end + SIZE])
+            end += COLUMN_WORDS
         high = min(high, low + 8 * LINE)  # The hardware takes over on a long row.
         chosen = shifted(slots, first)
         block = _BURST // (high - low + LINE // 2)
@@ -110,15 +105,34 @@ def gather(rows: Bytes, slots: Ints, plan: Ints, out: Mutable[Bytes]) -> None:
                 for offset in range(low, high - 1, LINE):
                     prefetch(rows, chosen[j] * width + offset)
                 prefetch(rows, chosen[j] * width + high - 1)
-            for k in range(column, end if start >= 0 else column, _WORDS):
-                size = plan[k + _SIZE]
-                target = shifted(out, plan[k + _START] + start * size)
+            for k in range(column, end if start >= 0 else column, COLUMN_WORDS):
+                size = columns[k + SIZE]
+                target = shifted(out, columns[k + START] + start * size)
                 copy_values(
                     target,
-                    shifted(rows, plan[k + _AT]),
+                    shifted(rows, columns[k + AT]),
                     width,
                     shifted(chosen, start),
                     min(block, count - start),
                     size,
                 )
         column = end
+
+
+@kernel(lambda out: len(out) // BYTES_A_DRAW)
+def pad_values(heap: Bytes, spans: Ints, row_size: int, out: Mutable[Bytes], mask: Mutable[Bytes]) -> int:
+    """Copy each start and size of `spans` to an equal share of `out`, pad it with 0, and mark its rows."""
+    count = len(spans) >> 1
+    for j in range(count):
+        start, size, length = spans[2 * j], spans[2 * j + 1], len(mask) // count
+        if not (0 <= size <= length * row_size and 0 <= start <= len(heap) - size):
+            return BAD_RANGE
+        target, flags = shifted(out, j * length * row_size), shifted(mask, j * length)
+        copy_bytes(target, shifted(heap, start), size)
+        for k in range(size, length * row_size):
+            target[k] = 0
+        for k in range(size // row_size):
+            flags[k] = 1
+        for k in range(size // row_size, length):
+            flags[k] = 0
+    return OK

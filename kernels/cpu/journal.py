@@ -13,11 +13,12 @@ from ..shared.tree import Pointer
 from .intrinsics import address_of, copy_bytes, in_order, pointer_at, shifted
 from .jit import routine
 
-LENGTH, KEPT, RECORDS = 0, 1, 2
+LENGTH, IS_KEPT, RECORDS = 0, 1, 2
 TRAILER = 3
 
 # The numbers of the arrays. They are stored in a buffer's folder, and so can never change.
-ROWS, WRITTEN, STAMPS, NODES, MARKS = 0, 1, 2, 3, 4
+ARRAYS = ("rows", "written", "stamps", "nodes", "marks", "waiting", "finals")
+ROWS, WRITTEN, STAMPS, NODES, MARKS, WAITING, FINALS = range(len(ARRAYS))
 
 
 @routine
@@ -34,14 +35,14 @@ def _record(journal: Pointer, array: int, start: int, offset: int, size: int) ->
 @shared
 def keep(journal: Pointer, array: int, start: Pointer, offset: int, size: int) -> None:
     """Log `size` bytes from `offset` of the array at `start`, which are about to change."""
-    if journal[KEPT]:
+    if journal[IS_KEPT]:
         _record(journal, array, address_of(start), offset, size)
 
 
 @shared
 def commit(journal: Pointer) -> None:
     """Say that the changes so far are whole."""
-    if journal[KEPT]:
+    if journal[IS_KEPT]:
         in_order()
         journal[LENGTH] = 0
         in_order()

@@ -26,7 +26,17 @@ from ..shared.layout import (
     USED,
 )
 from ..shared.power import bits_of, float_of, power
-from ..shared.priority import accepts_update, mass_of, read_slot, serial_after, uniform_slot
+from ..shared.priority import (
+    SHUFFLE_ROUNDS,
+    accepts_update,
+    is_drawable,
+    mass_of,
+    read_slot,
+    serial_after,
+    shuffle_round,
+    swapped,
+    uniform_slot,
+)
 from ..shared.signatures import Floats, Floats32, Ints, Ints32, Mutable
 from ..shared.tree import Pointer, root
 from .intrinsics import prefetch, scratch, shifted
@@ -132,29 +142,39 @@ def update_slots(
     return OK
 
 
+@kernel("out")
+def shuffle_rows(key: int, counter: int, width: int, out: Mutable[Ints]) -> None:
+    """Fill `out` with its own positions, shuffled within each row of `width`."""
+    places = scratch(CHUNK, np.int32)
+    for row in range(0, len(out), width):
+        for start in range(0, width, CHUNK):
+            size = min(CHUNK, width - start)
+            for j in range(size):
+                places[j] = start + j
+            for number in range(SHUFFLE_ROUNDS):
+                round_keys = shuffle_round(key, counter + row, number, width)
+                for j in range(size):
+                    places[j] = swapped(places[j], np.int32(width), round_keys)
+            for j in range(size):
+                out[row + start + j] = row + places[j]
+
+
 @kernel("indices")
-def draw_slots(
+def weigh_slots(
     nodes: Floats,
     meta: Ints,
     stamps: Ints32,
-    stream: Mutable[Ints],
-    strata: int,
     beta: float,
-    indices: Mutable[Ints],
+    indices: Ints,
     weights: Mutable[Floats32],
     drawn: Mutable[Ints32],
-) -> int:
-    """Draw slots in proportion to their masses, with their weights and stamps, and move the stream.
+) -> None:
+    """Find the weights and stamps of slots that were drawn.
 
     The weights are `(least / mass) ** beta`. `least` is the tree's least positive mass if it keeps
     that, and otherwise the least drawn.
     """
-    count = len(indices)
-    if count and nodes[root(meta)] == 0.0:
-        return NO_MASS
-    draw_all(nodes, meta, stream[KEY], stream[COUNTER], 0, 0, strata, indices, count)
-    stream[COUNTER] += count
-    least = math.inf
+    count, least = len(indices), math.inf
     if meta[LEAST_GAP]:
         least = nodes[root(meta) + meta[LEAST_GAP]]
     else:
@@ -170,6 +190,55 @@ def draw_slots(
             weights[start + j] = power(least / masses[j], beta)
         for j in range(start, start + size):
             drawn[j] = stamps[indices[j]]
+
+
+@kernel("indices")
+def draw_slots(
+    nodes: Floats,
+    meta: Ints,
+    stamps: Ints32,
+    stream: Mutable[Ints],
+    strata: int,
+    beta: float,
+    indices: Mutable[Ints],
+    weights: Mutable[Floats32],
+    drawn: Mutable[Ints32],
+) -> int:
+    """Draw slots in proportion to their masses, with their weights and stamps, and move the stream.
+
+    A row has a draw from each of `abs(strata)` slices, unless that is 0. It is shuffled if `strata` < 0.
+    """
+    count = len(indices)
+    if count and nodes[root(meta)] == 0.0:
+        return NO_MASS
+    draw_all(nodes, meta, stream[KEY], stream[COUNTER], 0, 0, abs(strata), indices, count)
+    if strata < -1:
+        for j in range(count):
+            drawn[j] = indices[j]
+        shuffle_rows(stream[KEY], stream[COUNTER], -strata, indices)
+        for j in range(count):
+            indices[j] = drawn[indices[j]]
+    stream[COUNTER] += count
+    weigh_slots(nodes, meta, stamps, beta, indices, weights, drawn)
+    return OK
+
+
+@kernel("indices")
+def pick_slots(
+    nodes: Floats,
+    meta: Ints,
+    stamps: Ints32,
+    indices: Ints,
+    slots: Mutable[Ints],
+    weights: Mutable[Floats32],
+    drawn: Mutable[Ints32],
+) -> int:
+    """Give the results of a draw of `indices`, with weights of 1, or refuse one that cannot be drawn."""
+    for j in range(len(indices)):
+        slot = indices[j]
+        if not is_drawable(nodes, meta, stamps, slot):
+            return BAD_INDEX
+        slots[j], weights[j], drawn[j] = slot, 1.0, stamps[slot]
     return OK
 
 

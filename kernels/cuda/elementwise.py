@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from typing import Any
 
+from ..shared.columns import AT, COLUMN_WORDS, ENTRIES, FIRST, SIZE, START, STRIDE
 from .protocol import LEAST
 
 
@@ -62,34 +63,34 @@ IMPORTANCE_WEIGHTS = Elementwise(
 )
 
 # Each element is four bytes of the output, so neighbouring threads read and write neighbouring memory.
-# The plan is that of the CPU's `gather`.
 GATHER = Elementwise(
     "arraysample_gather",
-    "raw uint32 rows, raw int64 slots, raw int64 plan",
+    "raw uint32 rows, raw int64 slots, raw int64 columns",
     "uint32 word",
-    """
-    long long column = 0;
-    for (long long end = plan.size() / 6; end - column > 1;) {
-        const long long middle = (column + end) / 2;
-        if (plan[6 * middle + 4] <= 4 * i) column = middle; else end = middle;
-    }
-    const long long offset = plan[6 * column], size = plan[6 * column + 1], width = plan[6 * column + 5];
-    const long long first = plan[6 * column + 2], count = plan[6 * column + 3];
-    const long long at = 4 * i - plan[6 * column + 4];
+    f"""
+    long long number = 0;
+    for (long long end = columns.size() / {COLUMN_WORDS}; end - number > 1;) {{
+        const long long middle = (number + end) / 2;
+        if (columns[{COLUMN_WORDS} * middle + {START}] <= 4 * i) number = middle; else end = middle;
+    }}
+    const long long column = {COLUMN_WORDS} * number;
+    const long long offset = columns[column + {AT}], width = columns[column + {STRIDE}];
+    const long long first = columns[column + {FIRST}], count = columns[column + {ENTRIES}];
+    const long long size = columns[column + {SIZE}], at = 4 * i - columns[column + {START}];
 
     unsigned int value = 0;
-    if (at >= 0 && at < size * count) {
+    if (at >= 0 && at < size * count) {{
         long long entry = at / size, byte = at - entry * size;
-        if ((offset + byte) % 4 == 0 && byte + 4 <= size) {
+        if ((offset + byte) % 4 == 0 && byte + 4 <= size) {{
             value = rows[(slots[first + entry] * width + offset + byte) / 4];
-        } else {
-            for (int shift = 0; shift < 32 && entry < count; shift += 8) {
+        }} else {{
+            for (int shift = 0; shift < 32 && entry < count; shift += 8) {{
                 const long long source = slots[first + entry] * width + offset + byte;
                 value |= (rows[source / 4] >> 8 * (source % 4) & 0xFF) << shift;
                 if (++byte == size) byte = 0, ++entry;
-            }
-        }
-    }
+            }}
+        }}
+    }}
     word = value;
     """,
 )

@@ -15,7 +15,7 @@ def find_windows(
     marks: Array,
     written: Array,
     rules: Array,
-    lines: Array,
+    probes: Array,
     key: int,
     counter: int,
     indices: Array,
@@ -23,7 +23,7 @@ def find_windows(
     masks: Array,
     steps: Array,
 ) -> None:
-    tables = (marks, written, gpu.uploaded(rules), lines, len(lines))
+    tables = (marks, written, gpu.uploaded(rules), probes, len(probes))
     gpu.spread("find_windows", slots.size, *tables, key, counter, indices, indices.size, slots, masks, steps)
 
 
@@ -35,6 +35,6 @@ def check_written(gpu: Launcher, written: Array, capacity: int, indices: Array, 
     return OK
 
 
-def gather(gpu: Launcher, rows: Array, slots: Array, plan: Array, out: Array) -> None:
+def gather(gpu: Launcher, rows: Array, slots: Array, columns: Array, out: Array) -> None:
     if out.size:
-        gpu.driver.apply(GATHER.kernel, rows.view(np.uint32), slots, plan, out.view(np.uint32))
+        gpu.driver.apply(GATHER.kernel, rows.view(np.uint32), slots, columns, out.view(np.uint32))

@@ -53,16 +53,57 @@ def draw_slots(
     weights: Array,
     drawn: Array,
 ) -> int:
+    _draw(
+        gpu,
+        (nodes, meta, stamps),
+        (*take_draws(stream, indices.size), strata, 0),
+        beta,
+        indices,
+        weights,
+        drawn,
+    )
+    return gpu.draw_outcome(meta, stream, indices.size)
+
+
+def weigh_slots(
+    gpu: Launcher,
+    nodes: Array,
+    meta: Array,
+    stamps: Array,
+    beta: float,
+    indices: Array,
+    weights: Array,
+    drawn: Array,
+) -> None:
+    _draw(gpu, (nodes, meta, stamps), (0, 0, 0, 1), beta, indices, weights, drawn)
+
+
+def _draw(
+    gpu: Launcher, slots: tuple, draws: tuple, beta: float, indices: Array, weights: Array, drawn: Array
+) -> None:
     count = indices.size
-    draws = (*take_draws(stream, count), strata, beta, count)
-    arguments = (nodes, meta, stamps, *draws, indices, weights, drawn, *gpu.new_call("draw_slots"))
+    arguments = (*slots, *draws, beta, count, indices, weights, drawn, *gpu.new_call("draw_slots"))
     if count > ONE_BLOCK:
         gpu.status[LEAST : LEAST + 1].fill(_INFINITY_BITS)
         gpu.spread("draw_slots", count, *arguments)
-        gpu.driver.apply(IMPORTANCE_WEIGHTS.kernel, indices, nodes, gpu.status, beta, weights)
+        gpu.driver.apply(IMPORTANCE_WEIGHTS.kernel, indices, slots[0], gpu.status, beta, weights)
     elif count:
         gpu.driver.launch("draw_slots", 1, one_block(count), arguments)
-    return gpu.draw_outcome(meta, stream, count)
+
+
+def pick_slots(
+    gpu: Launcher,
+    nodes: Array,
+    meta: Array,
+    stamps: Array,
+    indices: Array,
+    slots: Array,
+    weights: Array,
+    drawn: Array,
+) -> int:
+    results = (slots, weights, drawn, *gpu.new_call("pick_slots"))
+    gpu.spread("pick_slots", indices.size, nodes, meta, stamps, indices, indices.size, *results)
+    return OK
 
 
 def draw_uniform(

@@ -1,171 +1,192 @@
 """Kernels that write a ring. No other process shares GPU memory, so they keep no journal.
 
-New values come as `source`, an array for each field, and a `plan` that packs those into rows.
+New values come as `source`, an array for each column, and `columns`, which packs those into rows.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..shared.layout import OK
-from ..shared.trajectory import ROWS, RULE_WORDS
+from ..shared.trajectory import AHEAD, ENVS, HAD_PRIORITIES, ROWS, RULE_WORDS
 from .launcher import Array, Call, Launch, Launcher, spread
-from .protocol import ADD, AT_CURSOR, CHANGED, CHECK, CLAIM, STORE
+from .protocol import ADD, AT_CURSOR, CHANGED, CHECK, CLAIM, REMOVE, STORE
 from .writes import write_batch
 
 _MOST_CHANGES = 2**22  # A longer `extend` goes in blocks of steps, which reuse their scratch.
 
 
-class Plan(Protocol):
+class Columns(Protocol):
+    words: Array  # The columns of the packed rows, on the device.
     width: int  # Of a packed row.
-    # What to store of it: where slot 0 has that in the ring, the distance between slots, its offset in the
-    # packed row, and its size.
-    spans: Sequence[tuple[int, int, int, int]]
+    widest: int  # The largest size of a column.
+    has_final: bool
 
-    def pack(self, source: Any, count: int, call: Call) -> tuple[Array, list[Launch]]:
-        """Return the packed rows, and the launches that reject `call` if a cast has changed a value."""
+    def pack(self, source: Any, count: int, call: Call) -> Array:
+        """Return the packed rows. A cast that changes a value rejects `call`."""
 
 
 def _scatter(
-    rows: Array, packed: Array, plan: Plan, first: int, slots: Array, count: int, capacity: int, call: Call
-) -> list[Launch]:
-    """Plan to copy `count` packed rows, from number `first` on."""
-    status, _, ticket = call
-    ring, new = (rows, rows.view(np.uint64)), (packed, packed.view(np.uint64))
-    return [
-        spread(
-            "scatter", count * (size if size % 8 else size // 8), *ring, at, stride, *new,
-            first * plan.width + offset, plan.width, size, slots, count, capacity, status, ticket,
-        )
-        for at, stride, offset, size in plan.spans
-    ]  # fmt: skip
+    rows: Array, packed: Array, columns: Columns, slots: Array, count: int, capacity: int, call: Call
+) -> Launch:
+    arrays = (rows, rows.view(np.uint64), packed, packed.view(np.uint64), columns.words, len(columns.words))
+    return spread("scatter", count * columns.widest // 8, *arrays, count, slots, capacity, call[0])
 
 
 def append_items(
-    gpu: Launcher,
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    rows: Array,
-    written: Array,
-    journal: Array,
-    source: Any,
-    plan: Plan,
-    count: int,
-    priorities: Array,
+    gpu: Launcher, slots: tuple, ring: tuple, source: Any, columns: Columns, count: int, priorities: Array
 ) -> int:
+    (nodes, meta, stamps), (rows, written, _) = slots, ring
     call, kept = gpu.new_call("append_items"), min(count, stamps.size)
-    packed, launches = plan.pack(source, count, call)
-    launches += write_batch(
+    packed = columns.pack(source, count, call)
+    launches = write_batch(
         gpu, call, nodes, meta, ADD, count, written, priorities, stamps=stamps, source=AT_CURSOR, serials=1
     )
-    gpu.run(launches + _scatter(rows, packed, plan, count - kept, written, kept, stamps.size, call))
+    last = packed[(count - kept) * columns.width :]
+    gpu.run([*launches, _scatter(rows, last, columns, written, kept, stamps.size, call)])
     return OK
+
+
+def _finals(gpu: Launcher, episodes: tuple, envs: Array) -> tuple:
+    """Return the arguments from `rules` to `width` that several kernels have."""
+    rules, _, _, finals = episodes
+    return gpu.uploaded(rules), finals, finals.size // rules.item(ENVS), envs, envs.size
 
 
 def _record(
     gpu: Launcher,
     call: Call,
-    policy: tuple,
-    ring: tuple,
+    slots: tuple,
+    written: Array,
+    episodes: tuple,
     envs: Array,
     steps: tuple,
-    changes: Array,
+    scratch: tuple,
     serials: int,
 ) -> list[Launch]:
-    """Plan `record_steps`, whose arguments from `done` to `slots` are `steps`, and then its changes."""
-    (nodes, meta, stamps), (marks, written, rules), (status, _, ticket) = policy, ring, call
-    chosen = (meta, marks, written, gpu.uploaded(rules), envs, envs.size)
+    """Return `record_steps`, whose arguments from `done` to `slots` are `steps`, and then its changes."""
+    (nodes, meta, stamps), (_, marks, waiting, _) = slots, episodes
+    rules, *finals = _finals(gpu, episodes, envs)
+    size, arguments = scratch[0].size, (meta, rules, marks, written, waiting, *finals, *steps, *scratch)
     return [
-        spread(
-            "record_steps", envs.size, *chosen, *steps, changes, changes.size // envs.size, status, ticket
-        ),
+        spread("record_steps", envs.size, *arguments, size // envs.size, call[0]),
         *write_batch(
-            gpu, call, nodes, meta, ADD, changes.size, changes, stamps=stamps, source=CHANGED, serials=serials
+            gpu,
+            call,
+            nodes,
+            meta,
+            ADD,
+            size,
+            scratch[0],
+            scratch[1],
+            stamps=stamps,
+            source=CHANGED,
+            serials=serials,
         ),
     ]
 
 
+def _widened(gpu: Launcher, values: Array) -> Array:
+    wide = gpu.driver.empty(values.size, np.float64)
+    gpu.spread("widen", wide.size, values, wide.size, wide)
+    return wide
+
+
 def append_steps(
     gpu: Launcher,
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    rows: Array,
-    written: Array,
-    journal: Array,
-    marks: Array,
-    rules: Array,
+    slots: tuple,
+    ring: tuple,
+    episodes: tuple,
     envs: Array,
     source: Any,
-    plan: Plan,
-    final_source: Any,
-    final_plan: Plan,
+    columns: Columns,
     count: int,
+    priorities: Array,
 ) -> int:
-    call = gpu.new_call("append_steps")
-    packed, launches = plan.pack(source, count, call)
-    parts = 2 if final_source else 1
-    if final_source:
-        finals, checks = final_plan.pack(final_source, count, call)
-        launches += checks
+    (rows, written, _), rules, call = ring, episodes[0], gpu.new_call("append_steps")
+    packed = columns.pack(source, count, call)
+    finals, words, parts = (
+        _finals(gpu, episodes, envs),
+        (columns.words, len(columns.words)),
+        1 + columns.has_final,
+    )
+    priorities = priorities if priorities.itemsize == 8 else _widened(gpu, priorities)
+    checked = (slots[1], *finals, packed, *words, count, parts - 1, priorities, priorities.size)
+    launches = [spread("check_steps", count * columns.widest, *checked, *call)]
     # A block must not come round to its own rows, since its threads write them in no order.
     per_step = envs.size * parts * (len(rules) - RULE_WORDS)
     block = max(1, min(count // envs.size, rules.item(ROWS) // parts, _MOST_CHANGES // per_step))
-    slots = gpu.driver.empty(block * envs.size * parts, np.int64)
-    changes = gpu.driver.empty(block * per_step, np.int64)
-    for first in range(0, count, block * envs.size):
-        size = min(block * envs.size, count - first)
-        done = packed[first * plan.width + plan.width - 8 :]  # The last word of a packed row.
-        steps = (done, plan.width, size, parts, slots)
-        launches += _record(
-            gpu, call, (nodes, meta, stamps), (marks, written, rules), envs, steps, changes, size // envs.size
-        )
-        launches += _scatter(rows, packed, plan, first, slots, size, 0, call)
-        if final_source:
-            launches += _scatter(rows, packed, plan, first, slots[size:], size, 0, call)
-            launches += _scatter(rows, finals, final_plan, first, slots[size:], size, 0, call)
+    places = gpu.driver.empty(block * envs.size * parts, np.int64)
+    scratch = gpu.driver.empty(block * per_step, np.int64), gpu.driver.empty(block * per_step, np.float64)
+    # While steps of earlier calls enter, each time step may raise the priority that the next one takes.
+    first, singly = 0, rules.item(HAD_PRIORITIES) * rules.item(AHEAD) * envs.size
+    while first < count:
+        size = min(envs.size if first < singly else block * envs.size, count - first)
+        part = packed[first * columns.width :]
+        done = part[columns.width - 8 :]  # The last word of a packed row.
+        steps = (done, columns.width, size, parts, priorities[first:], priorities.size, places)
+        launches += _record(gpu, call, slots, written, episodes, envs, steps, scratch, size // envs.size)
+        launches.append(_scatter(rows, part, columns, places, size, 0, call))
+        if columns.has_final:
+            stored = (rows, *finals, part, *words, size, places[size:], call[0])
+            launches.append(spread("store_finals", size * columns.widest, *stored))
+        first += size
     gpu.run(launches)
-    return OK
+    return gpu.outcome() if all(isinstance(leaf, np.ndarray) for leaf in source) else OK
 
 
 def end_episodes(
-    gpu: Launcher,
-    nodes: Array,
-    meta: Array,
-    stamps: Array,
-    written: Array,
-    journal: Array,
-    marks: Array,
-    rules: Array,
-    envs: Array,
+    gpu: Launcher, slots: tuple, ring: tuple, episodes: tuple, envs: Array, columns: Array
 ) -> None:
-    changes = gpu.driver.empty(envs.size * (len(rules) - RULE_WORDS), np.int64)
-    call, no_steps = gpu.new_call("end_episodes"), (None, 0, 0, 0, None)
-    gpu.run(_record(gpu, call, (nodes, meta, stamps), (marks, written, rules), envs, no_steps, changes, 1))
+    (rows, written, _), call = ring, gpu.new_call("end_episodes")
+    size, places = envs.size * (len(episodes[0]) - RULE_WORDS), gpu.driver.empty(envs.size, np.int64)
+    scratch = gpu.driver.empty(size, np.int64), gpu.driver.empty(size, np.float64)
+    launches = _record(
+        gpu, call, slots, written, episodes, envs, (None, 0, 0, 0, None, 0, places), scratch, 1
+    )
+    closed = (rows, *_finals(gpu, episodes, envs), columns, len(columns), places, call[0])
+    gpu.run([*launches, spread("close_episodes", episodes[3].size, *closed)])
+
+
+def _targets(
+    gpu: Launcher, call: Call, stamps: Array, written: Array, indices: Array, drawn: Array
+) -> tuple[Array, list[Launch]]:
+    """Return the slots to change, with -1 for stale and repeated ones, and the launches that find them."""
+    count, owners = indices.size, gpu.owners(stamps.size)
+    targets = gpu.driver.empty(count, np.int64)
+    checked = (written, written.size, stamps.size, indices, count, targets, stamps, drawn, drawn.size, owners)
+    return targets, [spread("check_slots", count, *checked, phase, *call) for phase in (CHECK, CLAIM, STORE)]
 
 
 def write_items(
     gpu: Launcher,
     stamps: Array,
-    rows: Array,
-    written: Array,
-    journal: Array,
+    ring: tuple,
     source: Any,
-    plan: Plan,
+    columns: Columns,
     indices: Array,
     drawn: Array,
+    chosen: bool,
 ) -> int:
-    call, count = gpu.new_call("write_items"), indices.size
-    packed, launches = plan.pack(source, count, call)
-    slots = gpu.driver.empty(count, np.int64)
-    checked = (written, written.size, stamps.size, indices, count, slots, stamps, drawn, drawn.size)
-    owners = gpu.owners(stamps.size)
-    launches += [
-        spread("check_slots", count, *checked, owners, phase, *call) for phase in (CHECK, CLAIM, STORE)
-    ]
-    gpu.run(launches + _scatter(rows, packed, plan, 0, slots, count, 0, call))
+    (rows, written, _), call = ring, gpu.new_call("write_items")
+    packed = columns.pack(source, indices.size, call)
+    targets, launches = (indices, []) if chosen else _targets(gpu, call, stamps, written, indices, drawn)
+    gpu.run([*launches, _scatter(rows, packed, columns, targets, indices.size, 0, call)])
+    return gpu.outcome() if chosen else OK
+
+
+def remove_items(
+    gpu: Launcher, slots: tuple, ring: tuple, episodes: tuple, indices: Array, drawn: Array
+) -> int:
+    (nodes, meta, stamps), written, (rules, marks, waiting, _) = slots, ring[1], episodes
+    call, count = gpu.new_call("remove_items"), indices.size
+    targets, launches = _targets(gpu, call, stamps, written, indices, drawn)
+    if marks.size:
+        noted = (stamps, gpu.uploaded(rules), marks, written, waiting, targets, count, call[0])
+        launches.append(spread("note_removals", count, *noted))
+    gpu.run(
+        launches + write_batch(gpu, call, nodes, meta, REMOVE, count, targets, stamps=stamps, source=CHANGED)
+    )
     return OK

@@ -37,6 +37,8 @@ DRAWN_BEFORE = 2  # A thread that makes a part of a call's draws has a stream wi
 
 # What a kernel returns. After a fault it has changed nothing but its outputs.
 OK, BAD_INDEX, BAD_VALUE, NO_MASS, TOO_FEW, BAD_RANGE, BAD_CAST = 0, 1, 2, 3, 4, 5, 6
+BAD_END, BAD_JOIN = 7, 8  # An episode ends with no `final`; a step is not the `final` before it.
+FAULT_BITS = 4  # Above these, BAD_JOIN has the number of the step times the columns, plus that of the column.
 RAISED = -(2**63) + 1  # In place of the result of a CPU kernel that raised, which none should.
 
 

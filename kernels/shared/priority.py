@@ -6,15 +6,22 @@ filled it. An update needs a stamp, so it can neither revive a slot nor land on 
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from . import shared
 from .alias import slot_and_coin
-from .layout import ALPHA, DEPTH, EPS, HIGH, USED
+from .layout import ALPHA, CAPACITY, DEPTH, EPS, HIGH, USED
+from .philox import HALF, LOW, philox
 from .power import float_of, power
-from .tree import Pointer, root
+from .tree import Pointer, bad_index, root
 
 # Serial numbers cycle through 1..LAST_SERIAL. That is prime, so no ring falls into step with it.
 LAST_SERIAL = 2**31 - 1
 
+SHUFFLE_ROUNDS = 16
+_SHUFFLE_ATTEMPTS = 2  # The draw itself has the attempt 0, and its `future` 1.
 _MOST_INVERSE = 1e12  # Under a smaller alpha a mass holds next to nothing of its priority.
 
 
@@ -58,3 +65,28 @@ def serial_after(serial: int, calls: int) -> int:
 def accepts_update(stamp: int, drawn_stamp: int) -> bool:
     """For an update by plain index, pass the slot's own stamp twice."""
     return (stamp != 0) & (stamp == drawn_stamp)
+
+
+@shared
+def shuffle_round(key: int, counter: int, number: int, width: int) -> tuple:
+    """Return what one round of a row's shuffle does: the sum of each pair, and a hash of two words."""
+    bits, more = philox(key, counter, _SHUFFLE_ATTEMPTS + number)
+    total = ((bits & LOW) * np.uint64(width)) >> HALF
+    return np.int32(total), np.uint32(more) | np.uint32(1), np.uint32(more >> HALF)
+
+
+@shared
+def swapped(place: Any, width: Any, round_keys: tuple) -> Any:
+    """One round of the swap-or-not shuffle (Hoang et al. 2012), in which no place depends on another."""
+    total, factor, addend = round_keys
+    partner = np.int32(total - place)
+    partner = np.int32(partner + (width if partner < 0 else 0))
+    coin = np.int32(np.uint32(partner if partner > place else place) * factor + addend)
+    return partner if coin < 0 else place
+
+
+@shared
+def is_drawable(nodes: Pointer, meta: Pointer, stamps: Pointer, slot: int) -> bool:
+    if bad_index(slot, meta[CAPACITY]):
+        return False
+    return nodes[slot] > 0.0 if meta[DEPTH] else stamps[slot] != 0

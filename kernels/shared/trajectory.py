@@ -1,16 +1,20 @@
 """Episodes in a ring: which steps can be drawn, and which slots make up their windows.
 
 A row of the ring is one time step. `marks` holds two int64 a slot: the step's position in its episode, and
-the real steps that follow it there.
+the real steps that follow it there. `waiting` has a word for each of an environment's last AHEAD + 1 steps,
+which says how it will enter once it can be drawn. `finals` has a row of bytes for each environment, with the
+`final` of its last step; the row's last byte says whether that had one and left the episode open.
 
 A change is a slot in the low half of an int64, under the stamp that it takes; 0 if it stops being drawable.
-The later of two changes to a slot holds.
+The later of two changes to a slot holds. A function that lists changes takes their count so far, and returns
+the new one. Its `episodes` are `rules`, `marks`, `written` and `waiting`.
 """
 
 from __future__ import annotations
 
 from . import shared
 from .alias import slot_and_coin
+from .power import bits_of
 from .ring import advanced, next_row
 from .tree import Pointer
 
@@ -24,16 +28,25 @@ BACK = 5  # The most rows that a step needs before it.
 AHEAD = 6  # The most rows that a step needs after it.
 WINDOW_REACH = 7  # The largest window offset, at least 0; at least 1 with future fields.
 NEXT_REACH = 8  # The largest offset in a `next` field; -N_STEP if there is no such field.
-ZERO_FILL = 9  # 1 if an offset beyond the episode reads the slot after the last, which holds zeros.
-RULE_WORDS = 10
+FILL = 9  # One of the three below.
+MASK_REACH = 10  # The largest window offset, at least 0.
+NEEDS_FINAL = 11  # 1 if `done` is refused without `final`.
+HAD_PRIORITIES = 12  # 1 once steps have come with priorities of their own. Only the host reads it.
+RULE_WORDS = 13
+
+# Beyond its episode a window reads the nearest row, or the slot after the ring's last, which holds zeros. Or
+# else such a step is never drawn.
+EDGE, ZERO, SKIP = 0, 1, 2
 
 FAR = 2**62  # Steps that follow, if the episode's end is unknown or out of every window's reach.
 FINAL = -1  # Steps that follow a final-observation row.
 
-# A line finds one slot for each drawn step. Its words are an offset; what that counts from; the place of its
+NO_PRIORITY, REMOVED = 0, -1  # Any other word of `waiting` is the bits of a priority, plus 1.
+
+# A probe finds one slot for each drawn step. Its words are an offset; what that counts from; the place of its
 # first result, and the distance between its results; and the place of its first mask, or -1 for none.
-OFFSET, ORIGIN, FIRST, STRIDE, MASK = 0, 1, 2, 3, 4
-LINE_WORDS = 5
+OFFSET, ORIGIN, PLACE, SPACING, MASK = 0, 1, 2, 3, 4
+PROBE_WORDS = 5
 FROM_STEP, FROM_NEXT, FROM_FUTURE = 0, 1, 2
 
 SLOT_BITS = 32
@@ -41,7 +54,7 @@ SLOT_MASK = 2**SLOT_BITS - 1
 
 
 def most_changes(back: int, ahead: int) -> int:
-    """Return the most changes that `record_step` or `end_episode` makes."""
+    """Return the most changes that one row, or the cut of an episode, makes."""
     return back + ahead + 2
 
 
@@ -59,6 +72,11 @@ def next_slot(rules: Pointer, written: Pointer, env: int) -> int:
 
 
 @shared
+def last_slot(rules: Pointer, written: Pointer, env: int) -> int:
+    return moved(rules, next_slot(rules, written, env), -1)
+
+
+@shared
 def steps_of(rules: Pointer, marks: Pointer, slot: int) -> int:
     return min(rules[N_STEP], marks[2 * slot + 1] + 1)
 
@@ -72,18 +90,72 @@ def _rows_needed(rules: Pointer, marks: Pointer, slot: int) -> int:
 
 
 @shared
-def _in_period(rules: Pointer, position: int) -> bool:
-    return rules[PERIOD] == 1 or position % rules[PERIOD] == 0
+def _waiting_at(rules: Pointer, marks: Pointer, slot: int) -> int:
+    return slot % rules[ENVS] * (rules[AHEAD] + 1) + marks[2 * slot] % (rules[AHEAD] + 1)
+
+
+@shared
+def waiting_word(priority: float) -> int:
+    return bits_of(priority + 0.0) + 1  # The sum turns -0.0 into 0.0.
+
+
+@shared
+def entering_priority(episodes: tuple, slot: int, default: int, highest: int) -> int:
+    """Return the bits of the priority with which a step that has just become drawable enters."""
+    rules, marks, _, waiting = episodes
+    word = waiting[_waiting_at(rules, marks, slot)]
+    return min(word - 1, highest) if word > 0 else default
+
+
+@shared
+def note_removal(episodes: tuple, slot: int) -> None:
+    """Keep a written step from entering, if it is recent enough to be waiting."""
+    rules, marks, written, waiting = episodes
+    last = last_slot(rules, written, slot % rules[ENVS])
+    distance = (last - slot + (rules[ENVS] * rules[ROWS] if last < slot else 0)) // rules[ENVS]
+    if distance <= min(rules[AHEAD], marks[2 * last]):
+        waiting[_waiting_at(rules, marks, slot)] = REMOVED
+
+
+@shared
+def _is_skipped(rules: Pointer, marks: Pointer, slot: int) -> bool:
+    position, following = marks[2 * slot], marks[2 * slot + 1]
+    reach = max(rules[MASK_REACH], steps_of(rules, marks, slot) + rules[NEXT_REACH] - 1)
+    return rules[FILL] == SKIP and (position < rules[BACK] or following < reach)
+
+
+@shared
+def _enter(episodes: tuple, slot: int, stamp: int, changes: Pointer, count: int) -> int:
+    """List a step that has all the rows it needs, unless it is never to be drawn."""
+    rules, marks, _, waiting = episodes
+    if rules[PERIOD] != 1 and marks[2 * slot] % rules[PERIOD]:
+        return count
+    if _is_skipped(rules, marks, slot) or waiting[_waiting_at(rules, marks, slot)] == REMOVED:
+        return count
+    changes[count] = stamp << SLOT_BITS | slot
+    return count + 1
+
+
+@shared
+def end_step(episodes: tuple, slot: int, stamp: int, changes: Pointer, count: int) -> int:
+    """Make an environment's newest step the last of its episode."""
+    rules, marks, _, _ = episodes
+    for distance in range(min(rules[AHEAD], marks[2 * slot]) + 1):
+        earlier = moved(rules, slot, -distance)
+        marks[2 * earlier + 1] = distance
+        if distance < rules[AHEAD] and _rows_needed(rules, marks, earlier) <= distance:
+            count = _enter(episodes, earlier, stamp, changes, count)
+    return count
 
 
 @shared
 def record_step(
-    rules: Pointer, marks: Pointer, written: Pointer, env: int, done: bool, stamp: int, changes: Pointer
+    episodes: tuple, env: int, done: bool, word: int, stamp: int, changes: Pointer, count: int
 ) -> int:
-    """Mark an environment's next slot and move its cursor. Return how many `changes` follow from it."""
+    """Mark an environment's next slot, note its `word` of `waiting`, and move the cursor."""
+    rules, marks, written, waiting = episodes
     slot = next_slot(rules, written, env)
-    position = count = 0
-    final = False
+    position, final = 0, False
     if written[env]:
         previous = moved(rules, slot, -1)
         following = marks[2 * previous + 1]
@@ -102,39 +174,37 @@ def record_step(
     written[env] = advanced(written[env], 1, rules[ROWS])
     marks[2 * slot] = position
     marks[2 * slot + 1] = FINAL if final else FAR
-    ends = done and not final
-    nearest = 1 if final else 0 if ends else rules[AHEAD]
-    for distance in range(nearest, min(rules[AHEAD], position) + 1):
+    waiting[_waiting_at(rules, marks, slot)] = word
+    for distance in range(1 if final else rules[AHEAD], min(rules[AHEAD], position) + 1):
         earlier = moved(rules, slot, -distance)
-        if ends:
-            marks[2 * earlier + 1] = distance
-        needed = _rows_needed(rules, marks, earlier)
-        ready = needed == distance if final else needed <= distance
-        if ready and _in_period(rules, position - distance):
-            changes[count] = stamp << SLOT_BITS | earlier
-            count += 1
-    return count
+        if _rows_needed(rules, marks, earlier) == distance:
+            count = _enter(episodes, earlier, stamp, changes, count)
+    return end_step(episodes, slot, stamp, changes, count) if done and not final else count
 
 
 @shared
-def end_episode(
-    rules: Pointer, marks: Pointer, written: Pointer, env: int, stamp: int, changes: Pointer
-) -> int:
-    """Make an environment's last row the end of its episode. Return how many `changes` follow from it."""
-    last = moved(rules, next_slot(rules, written, env), -1)
+def ends_on_final(episodes: tuple, env: int, has_final: bool) -> bool:
+    """Whether an open episode that is cut now takes the `final` of its last step as one more row."""
+    rules, marks, written, _ = episodes
+    return has_final and written[env] > 0 and marks[2 * last_slot(rules, written, env) + 1] > 0
+
+
+@shared
+def cut_episode(episodes: tuple, env: int, stamp: int, changes: Pointer, count: int) -> int:
+    """Make an environment's last row the end of its episode."""
+    rules, marks, written, _ = episodes
+    last = last_slot(rules, written, env)
     if written[env] == 0 or marks[2 * last + 1] == -rules[FINAL_ROW]:
-        return 0
-    count = 0
+        return count
     for distance in range(min(rules[AHEAD], marks[2 * last]) + 1):
         earlier = moved(rules, last, -distance)
-        waiting = _rows_needed(rules, marks, earlier) > distance
+        was_waiting = _rows_needed(rules, marks, earlier) > distance
         marks[2 * earlier + 1] = distance - rules[FINAL_ROW]
-        if distance < rules[FINAL_ROW]:  # A final observation is no step.
+        if distance < rules[FINAL_ROW] or _is_skipped(rules, marks, earlier):  # A final row is no step.
             changes[count] = earlier
             count += 1
-        elif waiting and _in_period(rules, marks[2 * last] - distance):
-            changes[count] = stamp << SLOT_BITS | earlier
-            count += 1
+        elif was_waiting:
+            count = _enter(episodes, earlier, stamp, changes, count)
     return count
 
 
@@ -143,17 +213,17 @@ def future_offset(rules: Pointer, marks: Pointer, written: Pointer, slot: int, k
     """Draw the distance from a step to one of the later rows that are stored of its episode.
 
     A later row is of the same episode exactly if its position is that much larger, so bisection finds the
-    last. The probes double at first, to keep a short episode within a few cache lines.
+    last. Its steps double at first, to keep a short episode within a few cache lines.
     """
     low, reach = 0, 1
     high = (next_slot(rules, written, slot % rules[ENVS]) - slot) // rules[ENVS] - 1
     high += rules[ROWS] if high < 0 else 0
     while low < high:
-        probe = min(low + reach, (low + high + 1) >> 1)
-        if marks[2 * moved(rules, slot, probe)] == marks[2 * slot] + probe:
-            low, reach = probe, min(2 * reach, high)
+        middle = min(low + reach, (low + high + 1) >> 1)
+        if marks[2 * moved(rules, slot, middle)] == marks[2 * slot] + middle:
+            low, reach = middle, min(2 * reach, high)
         else:
-            high = probe - 1
+            high = middle - 1
     return min(low, slot_and_coin(low, key, counter, 1)[0] + 1)
 
 
@@ -164,21 +234,21 @@ def window_slot(rules: Pointer, marks: Pointer, slot: int, offset: int, of_next:
     offset += steps_of(rules, marks, slot) if of_next else 0
     real = (offset >= -position) & (offset <= following)
     inside = min(max(offset, -position), following + rules[FINAL_ROW])
-    if rules[ZERO_FILL] and inside != offset:
+    if rules[FILL] == ZERO and inside != offset:
         return rules[ENVS] * rules[ROWS], real
     return moved(rules, slot, inside), real
 
 
 @shared
-def follow_line(ring: tuple, line: Pointer, j: int, slot: int, key: int, counter: int, out: tuple) -> None:
-    """Write a line's result for draw j of a call that began at `counter`, which gave `slot`."""
+def follow_probe(ring: tuple, probe: Pointer, j: int, slot: int, key: int, counter: int, out: tuple) -> None:
+    """Write a probe's result for draw j of a call that began at `counter`, which gave `slot`."""
     rules, marks, written = ring
     slots, masks = out
-    place = j * line[STRIDE]
-    if line[ORIGIN] == FROM_FUTURE:
+    place = j * probe[SPACING]
+    if probe[ORIGIN] == FROM_FUTURE:
         found, real = moved(rules, slot, future_offset(rules, marks, written, slot, key, counter + j)), True
     else:
-        found, real = window_slot(rules, marks, slot, line[OFFSET], line[ORIGIN] == FROM_NEXT)
-    slots[line[FIRST] + place] = found
-    if line[MASK] >= 0:
-        masks[line[MASK] + place] = real
+        found, real = window_slot(rules, marks, slot, probe[OFFSET], probe[ORIGIN] == FROM_NEXT)
+    slots[probe[PLACE] + place] = found
+    if probe[MASK] >= 0:
+        masks[probe[MASK] + place] = real

@@ -8,6 +8,7 @@ import math
 class Episode:
     rows: list = dataclasses.field(default_factory=list)
     length: float = math.inf  # Its real steps.
+    final: dict | None = None  # That of its last step, while it is open.
 
 
 @dataclasses.dataclass(eq=False)
@@ -17,7 +18,9 @@ class Row:
     time: int  # The rows that its environment wrote before it.
     episode: Episode
     position: int
-    priority: float | None = None  # None until it can be drawn.
+    priority: float | None = None  # None until it can be drawn, unless it came with one.
+    entered: int = 0  # The time step of the whole buffer at which it became drawable.
+    removed: bool = False
 
 
 @dataclasses.dataclass
@@ -30,13 +33,14 @@ class Model:
     period: int = 1
     n_step: int = 1
     next_fields: tuple = ()
-    autoreset: str = "next_step"
+    autoreset: str | None = None
     batch_first: bool = False
     fill: str = "edge"
     future_fields: tuple = ()
 
     def __post_init__(self):
-        self.has_final = self.autoreset == "next_step"
+        self.has_final = self.autoreset != "same_step"
+        self.clock = 0
         self.clear()
 
     def clear(self):
@@ -46,18 +50,26 @@ class Model:
     def add(self, env, labels, done=False, final=None, priority=None):
         episode = self.open[env]
         row = Row(dict(labels), env, len(self.history[env]), episode, len(episode.rows), priority)
-        self.top = max(self.top, priority or 0)
+        episode.final = None if done else final
         self.history[env].append(row)
         episode.rows.append(row)
         if done:
             episode.length = min(episode.length, len(episode.rows))
         if len(episode.rows) == episode.length + self.has_final:
             self.open[env] = Episode()
+            self.open[env].final = episode.final
         elif done and final:
-            self.add(env, labels | final)
+            self.add_final(env, labels, final)
+
+    def add_final(self, env, labels, final):
+        self.add(env, (dict.fromkeys(labels, 0) if self.fill == "zero" else labels) | final)
 
     def end_episode(self, env):
-        self.open[env].length = len(self.open[env].rows) - self.has_final
+        episode = self.open[env]
+        if episode.final and episode.rows:
+            episode.length = len(episode.rows)
+            return self.add_final(env, episode.rows[-1].labels, episode.final)
+        episode.length = len(episode.rows) - self.has_final
         self.open[env] = Episode()
 
     def held(self):
@@ -86,21 +98,30 @@ class Model:
         return [0 <= row.position + offset < row.episode.length for offset in self.windows[name]]
 
     def is_drawable(self, row):
-        if row.position >= row.episode.length or row.position % self.period:
+        if row.position >= row.episode.length or row.position % self.period or row.removed:
             return False
         steps, stored = self.steps(row), row.episode.rows
         offsets = [0, steps - 1, *[1] * bool(self.future_fields)]
         offsets += [offset for window in self.windows.values() for offset in window]
-        offsets += [steps + offset for name in self.next_fields for offset in self.windows.get(name, [0])]
+        ahead = [steps + offset for name in self.next_fields for offset in self.windows.get(name, [0])]
+        is_whole = all(all(self.mask(row, name)) for name in self.windows)
+        if self.fill == "skip" and not (
+            is_whole and row.position + max(ahead, default=0) <= row.episode.length
+        ):
+            return False
+        offsets += ahead
         oldest = len(self.history[row.env]) - self.rows
         positions = [self.nearest(row, offset) for offset in offsets]
         return all(position < len(stored) and stored[position].time >= oldest for position in positions)
 
     def drawable(self):
-        """The slots that can be drawn, with their rows. Call it after each change, to give out priorities."""
+        """The slots that can be drawn, with their rows. Call it after each time step, for priorities."""
         found = {slot: row for slot, row in self.held().items() if self.is_drawable(row)}
+        self.clock, default = self.clock + 1, self.top
         for row in found.values():
-            row.priority = self.top if row.priority is None else row.priority
+            if not row.entered:
+                row.entered, row.priority = self.clock, default if row.priority is None else row.priority
+                self.top = max(self.top, row.priority)
         return found
 
     def update(self, rows, priorities):

@@ -25,8 +25,11 @@ def test_uniform_items(device, added):
 
 
 def test_uniform_steps_of_uneven_environments(device):
-    buffer = TrajectoryBuffer(16, 2, next_fields=["x"], prioritized=False, device=device, seed=0)
-    buffer.extend({"x": np.zeros((11, 1))}, np.arange(11)[:, None] == 5, env_ids=[0])
+    buffer = TrajectoryBuffer(
+        16, 2, next_fields=["x"], autoreset="next_step", prioritized=False, device=device, seed=0
+    )
+    for time in range(11):
+        buffer.add({"x": [0.0]}, [time == 5], env_ids=[0])
     buffer.extend({"x": np.zeros((4, 1))}, np.zeros((4, 1)), env_ids=[1])
     drawable = np.zeros((8, 2))
     drawable[[0, 1, 3, 4, 5, 7], 0] = drawable[:3, 1] = 1  # Rows 2 and 3 wait, and row 6 is a final one.
@@ -37,7 +40,13 @@ def test_uniform_steps_of_uneven_environments(device):
 def test_future_is_uniform_over_the_later_rows_of_the_episode(device, prioritized):
     """The first episode has lost its start, the second lies across the seam, and the last is open."""
     buffer = TrajectoryBuffer(
-        40, 2, future_fields=["time", "twice"], prioritized=prioritized, device=device, seed=0
+        40,
+        2,
+        future_fields=["time", "twice"],
+        autoreset="next_step",
+        prioritized=prioritized,
+        device=device,
+        seed=0,
     )
     time = np.arange(27)[:, None].repeat(2, 1)
     buffer.extend({"time": time, "twice": 2 * time}, np.isin(time, [11, 21]))
@@ -57,7 +66,7 @@ def test_future_is_uniform_over_the_later_rows_of_the_episode(device, prioritize
 
 
 def test_future_reaches_the_end_of_a_long_episode():
-    buffer = TrajectoryBuffer(2**17, future_fields="time", period=10**6, seed=0)
+    buffer = TrajectoryBuffer(2**17, future_fields="time", period=10**6, autoreset="next_step", seed=0)
     time = np.arange(100_010)[:, None]
     buffer.extend({"time": time}, time == 99_999)
     batch = buffer.sample(DRAWS)

@@ -19,7 +19,8 @@ import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, SumTree, TrajectoryBuffer, attach, load, save
-from arraysample._devices import file_lock
+from arraysample._buffers.homes import file_lock
+from tests.objects import in_slot_order
 from tests.support.folders import (
     KINDS,
     PARTS,
@@ -161,7 +162,7 @@ def test_the_first_stored_item_fixes_the_fields_of_every_handle(folder):
         other.add({"x": 1.0})
     other.add(Step([3, 4], "de"))
     assert type(buffer[0]) is Step
-    assert_same(buffer[:], Step(np.float32([[1, 2], [3, 4]]), np.array(["abc", "de"])))
+    assert_same(buffer[:], Step(np.float32([[1, 2], [3, 4]]), ["abc", "de"]))
 
 
 def test_unpickling_a_handle_imports_the_items_classes(folder, tmp_path, monkeypatch):
@@ -334,7 +335,7 @@ def history(kind, **options):
     """What the fixture's folders hold."""
     buffer = build(kind, 6 if "replay" in kind else 12, **options)
     store(buffer, range(9))
-    draw = buffer.sample(3)
+    draw = in_slot_order(buffer, 3)
     if "uniform" not in kind:
         buffer.update(draw, [2, 3, 4])
     return buffer

@@ -48,6 +48,7 @@ def folder(tmp_path):
     return tmp_path / "buffer"
 
 
+@pytest.mark.needs("lz4")
 def test_hundreds_of_killed_writers_lose_only_their_call_in_progress(tmp_path):
     tally = json.loads(run_python("-m", "tests.support.kills", tmp_path))
     assert tally["kills"] >= 240 and tally["locked"] >= tally["journal"] + tally["pending"] >= 10
@@ -59,7 +60,7 @@ def test_the_journal_never_outgrows_its_size(data):
     offsets = data.draw(st.lists(st.integers(-4, 4), min_size=1, max_size=3))
     envs, n_step, width = (data.draw(st.integers(1, most)) for most in (3, 4, 9))
     final_rows, rng = data.draw(st.booleans()), np.random.default_rng(width)
-    options = {"next_fields": ["a"]} if final_rows else {"autoreset": "same_step"}
+    options = {"next_fields": ["a"], "fill": "zero"} if final_rows else {"autoreset": "same_step"}
     steps, replay = (
         TrajectoryBuffer(14 * envs, envs, {"a": offsets}, n_step=n_step, **options),
         ReplayBuffer(5),
@@ -68,21 +69,21 @@ def test_the_journal_never_outgrows_its_size(data):
     done = rng.random((60, 1)).repeat(envs, 1) < data.draw(st.sampled_from([0.1, 0.5, 1]))
 
     def write_steps():
-        steps.extend(item, done, final=item if final_rows else None)
-        steps.extend(item, done & False)
+        steps.extend(item, done, final=item if final_rows else None, priorities=2)
+        steps.extend(item, done & False, final=item if final_rows else None)
         steps.end_episodes()
 
     for buffer, write in ((steps, write_steps), (replay, lambda: replay.extend(item))):
         write()
-        ring = buffer._state.ring
-        words = -(-ring.journal_size(ring.layout) // 8)
-        ring.home.journal = log = np.full(4 * words, -1)
-        log[journal.LENGTH], log[journal.KEPT] = 0, 1
+        own = buffer._state
+        size = own.journal_size(own.schema)
+        own.hold(journal=(log := np.full(size, -1)))
+        log[journal.LENGTH], log[journal.IS_KEPT] = 0, 1
         write()
         buffer.write(
             [0], {name: value[:1, 0] if buffer is steps else value[:1] for name, value in item.items()}
         )
-        assert journal.RECORDS < np.flatnonzero(log != -1)[-1] < ring.journal_size(ring.layout) // 8
+        assert journal.RECORDS < np.flatnonzero(log != -1)[-1] < size // 8
 
 
 def test_a_forked_child_does_not_share_its_parents_lock(folder):
@@ -148,8 +149,8 @@ def is_free(buffer, folder, pool):
     return not is_locked(folder) and pool.submit(lambda: lock.acquire(False) and not lock.release()).result()
 
 
-LOCK = "_devices/file_lock.py"
-MODULES = ("buffer", "replay", "trajectory", "ring", "folder", "files", "recovery")
+LOCK = "_buffers/homes/file_lock.py"
+MODULES = ("buffer", "store", "step_store", "heap", "homes/folder", "homes/files", "homes/recovery")
 FILES = (LOCK, *(f"_buffers/{name}.py" for name in MODULES))  # Those that treat a folder differently.
 
 
@@ -160,7 +161,8 @@ def in_the_lock(frame):
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        *(("replay", name) for name in ("first", "add", "update", "write", "alpha")),
+        *(("replay", name) for name in ("first", "add", "update", "write", "alpha", "remove")),
+        pytest.param("compressed replay", "add", marks=pytest.mark.needs("lz4")),
         *(("uniform trajectory", name) for name in ("final", "end_episodes", "clear")),
     ],
 )
@@ -310,8 +312,8 @@ def poke(path, word, value):
         (lambda f: ((f / "buffer.json").unlink(), os.mkfifo(f / "buffer.json")), "not a file"),
         (lambda f: ((f / "rows").unlink(), os.mkfifo(f / "rows")), "rows is cut short"),
         (lambda f: ((f / "marks").unlink(), (f / "marks").mkdir()), "damaged"),
-        (lambda f: rewrite(f / "buffer.json", lambda index: index.update(format=2)), "Upgrade"),
-        (lambda f: rewrite(f / "fields.json", lambda index: index.update(format=2)), "Upgrade"),
+        (lambda f: rewrite(f / "buffer.json", lambda index: index.update(format=3)), "Upgrade"),
+        (lambda f: rewrite(f / "fields.json", lambda index: index.update(format=3)), "Upgrade"),
         (lambda f: rewrite(f / "buffer.json", lambda index: index["buffer"].update(format=9)), "Upgrade"),
         (
             lambda f: rewrite(f / "buffer.json", lambda index: index["buffer"].update(capacity=98)),

@@ -19,7 +19,7 @@ def is_on_gpu(array):
 
 
 def keeps_items_on_host(buffer):
-    return isinstance(buffer._state.ring.rows, np.ndarray)
+    return isinstance(buffer._state.rows, np.ndarray)
 
 
 @pytest.mark.emulator

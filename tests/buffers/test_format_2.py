@@ -1,6 +1,6 @@
 """Files, pickles and states of format 2 open whole, and go on as they did when they were written.
 
-`python -m tests.buffers.test_format_2` wrote the fixtures, under the oldest NumPy. Never write them again.
+Commit 489c2ba wrote the fixtures, under the oldest NumPy. Never write them again.
 """
 
 import pickle
@@ -8,7 +8,8 @@ import pickle
 import numpy as np
 import pytest
 
-from arraysample import ReplayBuffer, TrajectoryBuffer, load, save
+from arraysample import ReplayBuffer, TrajectoryBuffer, load
+from tests.objects import in_slot_order
 from tests.support.helpers import ROOT, assert_same, fields_of
 
 FOLDER = ROOT / "tests" / "fixtures" / "format_2"
@@ -20,7 +21,10 @@ def feed(buffer, number):
     else:  # Environment 0 wraps around, 1 does not, and 2 never steps.
         envs = np.array([1, 0] if number % 3 == 0 else [0])
         step = {"obs": np.float32(10 * number + envs), "goal": envs - number}
-        buffer.add(step, (number + envs) % 4 == 3, envs, {"obs": step["obs"] + 0.5})
+        done, after = (number + envs) % 4 == 3, number + 1 + 2 * envs
+        final = {"obs": np.where(done, step["obs"] + 0.5, 10 * after + envs), "goal": envs - after}
+        final["goal"][done] = step["goal"][done]
+        buffer.add(step, done, envs, final)
 
 
 def built(name):
@@ -33,7 +37,7 @@ def built(name):
     }[name]()
     for number in range(8):
         feed(buffer, number)
-    buffer.update(buffer.sample(3), [2, 3, 4]) if "uniform" not in name else buffer.sample(3)
+    buffer.update(in_slot_order(buffer, 3), [2, 3, 4]) if "uniform" not in name else in_slot_order(buffer, 3)
     if name == "uneven":
         buffer.alpha, buffer.max_priority = 0.9, 0.5
         buffer.end_episodes([1])
@@ -46,7 +50,7 @@ def use(buffer):
     results = [buffer[:]]
     for number in range(8, 13):
         feed(buffer, number)
-        batch = buffer.sample(3)
+        batch = in_slot_order(buffer, 3)
         results += [{**fields_of(batch), "weights": None}, len(buffer), buffer.num_drawable]
     return [*results, buffer.probabilities(range(buffer.capacity))]
 
@@ -66,14 +70,3 @@ def test_format_2(device, name):
         built(name),
     ):
         assert_same(use(buffer), stored["results"])
-
-
-if __name__ == "__main__":
-    FOLDER.mkdir()
-    for name in NAMES:
-        save(built(name), FOLDER / f"{name}.npz")
-    entries = {
-        name: {"object": built(name), "state": built(name).state_dict(), "results": use(built(name))}
-        for name in NAMES
-    }
-    (FOLDER / "stored.pickle").write_bytes(pickle.dumps(entries, protocol=4))

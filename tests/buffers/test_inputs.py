@@ -138,7 +138,7 @@ def test_a_tensordict_serves_wherever_a_mapping_does(device):
         return TensorDict({"obs": {"x": array}, "reward": array / 2}, batch_size=shape)
 
     buffer = TrajectoryBuffer(20, 2, device=device)
-    buffer.extend(steps([1, 2, 3, 4], (2, 2)), [[0, 0], [0, 1]], final=steps([0, 0, 0, 6], (2, 2)))
+    buffer.extend(steps([1, 2, 3, 4], (2, 2)), [[0, 0], [0, 1]], final=steps([3, 4, 5, 6], (2, 2)))
     buffer.add(steps([5], (1,)), [1], [0], steps([7], (1,)).select("obs"))
     buffer.write([0], steps([9], (1,)).select("reward"))
     x, reward = np.arange(1, 8), np.array([9, 2, 3, 4, 5, 6, 5]) / 2
@@ -146,12 +146,13 @@ def test_a_tensordict_serves_wherever_a_mapping_does(device):
 
 
 @pytest.mark.needs("jax")
-def test_an_integer_that_jax_cannot_hold_warns_when_it_is_stored():
+def test_an_integer_that_jax_cannot_hold_is_refused_when_it_is_stored():
     import jax
 
     def stores(value):
         buffer, steps = ReplayBuffer(999, framework="jax"), TrajectoryBuffer(8, framework="jax")
         yield lambda: buffer.add({"t": value})
+        buffer.add({"t": 0})
         for _ in range(2):  # The second time, the buffer knows the types and takes its quick way.
             yield lambda: buffer.add({"t": value})
             yield lambda: buffer.add({"t": np.int64(value)})
@@ -162,7 +163,7 @@ def test_an_integer_that_jax_cannot_hold_warns_when_it_is_stored():
 
     for value in (2**31, -(2**31) - 1):
         for store in stores(value):
-            with pytest.warns(RuntimeWarning, match=r'\["t"\].*jax_enable_x64'):
+            with pytest.raises(ValueError, match=r'\["t"\].*jax_enable_x64'):
                 store()
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -173,7 +174,7 @@ def test_an_integer_that_jax_cannot_hold_warns_when_it_is_stored():
                 store()
         ReplayBuffer(2).add({"t": 2**31})
         buffer = ReplayBuffer(2, framework="jax")
-        with pytest.raises(RuntimeWarning) as caught:
+        with pytest.raises(ValueError) as caught:
             buffer.add({"t": np.uint64(2**32)})
         assert (len(buffer), "t" in str(caught.value)) == (0, True)
 

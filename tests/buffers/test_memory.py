@@ -56,7 +56,7 @@ def test_a_bad_value_in_the_last_piece_changes_nothing():
     good, slots, done = np.ones((600, 2, 1024), np.int16), np.arange(1200).reshape(600, 2), np.ones((600, 2))
     bad, priorities, beyond = good.copy(), np.ones(600), slots.copy()
     bad[-1, -1, -1], priorities[-1], beyond[-1, -1] = 256, -1, 1200
-    items, steps = ReplayBuffer(600), TrajectoryBuffer(1200, 2)
+    items, steps = ReplayBuffer(600), TrajectoryBuffer(1200, 2, autoreset="next_step")
     items.extend({"x": np.zeros(good.shape, np.uint8)})
     steps.extend({"x": np.zeros(good.shape, np.uint8), "y": np.float32(done)}, done)
     before = [items.state_dict(), steps.state_dict()]

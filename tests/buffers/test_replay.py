@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arraysample import PrioritizedSampler, ReplayBuffer
-from arraysample._buffers.ring import Ring
+from arraysample._buffers.store import Store
 from arraysample._nesting.containers import map_leaves
 from tests.support.helpers import assert_same, host, refused
 
@@ -187,7 +187,7 @@ def test_an_item_that_contains_itself():
 
 def test_text_and_dates_are_not_truncated():
     buffer = ReplayBuffer(4)
-    buffer.add({"name": "abc", "day": np.datetime64("2020-01-01")})
+    buffer.add({"name": np.str_("abc"), "day": np.datetime64("2020-01-01")})
     buffer.add({"name": "d", "day": np.datetime64("NaT", "D")})
     with pytest.raises(ValueError, match="name"):
         buffer.add({"name": "long", "day": np.datetime64("2020-01-01")})
@@ -270,13 +270,13 @@ def test_nothing_is_dropped_silently():
 
 
 def test_an_interrupt_just_after_the_first_write_keeps_the_items(monkeypatch):
-    append = Ring.append
+    append = Store.append
 
     def interrupted(*arguments):
         append(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Ring, "append", interrupted)
+    monkeypatch.setattr(Store, "append", interrupted)
     buffer = ReplayBuffer(4)
     with pytest.raises(KeyboardInterrupt):
         buffer.extend([5, 6])

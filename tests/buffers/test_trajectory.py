@@ -119,10 +119,12 @@ def test_environments_are_never_mixed(device):
 
 
 def test_next_after_a_truncation(device):
-    buffer = TrajectoryBuffer(20, windows={"obs": range(-3, 1)}, n_step=3, next_fields=["obs"], device=device)
+    buffer = TrajectoryBuffer(
+        20, windows={"obs": range(-3, 1)}, n_step=3, next_fields=["obs"], autoreset="next_step", device=device
+    )
     for obs in range(100, 105):
         buffer.add({"obs": [obs]}, [obs == 103])
-    batch = buffer.sample(4)
+    batch = buffer.sample(4, stratified=True)
     assert host(batch.indices).tolist() == [0, 1, 2, 3]
     assert host(batch.steps).tolist() == [3, 3, 2, 1]
     assert host(batch.next["obs"])[:, 3].tolist() == [101, 102, 103, 104]

@@ -21,7 +21,7 @@ from arraysample import (
     SumTree,
     TrajectoryBuffer,
 )
-from arraysample._devices.pieces import PIECE_BYTES
+from arraysample._buffers.pieces import PIECE_BYTES
 from arraysample._nesting.containers import map_leaves
 from arraysample.kernels.cuda.launcher import ONE_BLOCK
 from tests.objects import KINDS, SEEDED, build
@@ -92,7 +92,9 @@ def behaviour(obj):
         obj[[1]] = 2
         seen.append(obj.reduce([0, 1], len(obj)))
     elif isinstance(obj, TrajectoryBuffer):
-        obj.extend(steps(3, 2), np.eye(3, 2, dtype=bool))
+        obj.end_episodes([1])
+        with contextlib.suppress(ValueError):  # After a `final` it is refused, which the state shows.
+            obj.extend(steps(3, 2), np.eye(3, 2, dtype=bool))
     elif isinstance(obj, ReplayBuffer):
         obj.extend(steps(2))
     elif hasattr(obj, "add"):
@@ -147,7 +149,9 @@ def uniform(device):
 
 
 def empty_trajectories(device):
-    return TrajectoryBuffer(12, 2, {"obs": [-1, 0]}, next_fields=["obs"], seed=0, device=device)
+    return TrajectoryBuffer(
+        12, 2, {"obs": [-1, 0]}, next_fields=["obs"], autoreset="next_step", seed=0, device=device
+    )
 
 
 def trajectories(device):
@@ -193,6 +197,7 @@ CALLS = {
     "ReplayBuffer sample": (replay, sample, False),
     "ReplayBuffer update": (replay, lambda b: b.update(DRAW, 4), False),
     "ReplayBuffer write": (replay, lambda b: b.write(DRAW, steps(3)), True),
+    "ReplayBuffer remove": (replay, lambda b: b.remove(DRAW), False),
     "ReplayBuffer clear": (replay, lambda b: b.clear(), False),
     "ReplayBuffer alpha": (replay, lambda b: setattr(b, "alpha", 2), False),
     "ReplayBuffer load": (replay, lambda b: b.load_state_dict(STATES["ReplayBuffer"]), False),
@@ -202,10 +207,17 @@ CALLS = {
     "TrajectoryBuffer add": (trajectories, lambda b: b.add(steps(1), [1], [1], steps(1)), False),
     "TrajectoryBuffer extend": (
         trajectories,
-        lambda b: b.extend(steps(4, 2), np.eye(4, 2), final=steps(4, 2)),
+        lambda b: b.extend(
+            steps(4, 2), np.eye(4, 2), final=map_leaves(lambda leaf: leaf[1:], steps(5, 2), "steps")
+        ),
         True,
     ),
     "TrajectoryBuffer end_episodes": (trajectories, lambda b: b.end_episodes(), True),
+    "TrajectoryBuffer write of windows": (
+        trajectories,
+        lambda b: b.write(b.gather([0, 4]), {"obs": np.ones((2, 2, 2)), "reward": [7, 8]}, windows=True),
+        False,
+    ),
     "TrajectoryBuffer sample": (trajectories, sample, False),
     "TrajectoryBuffer clear": (trajectories, lambda b: b.clear(), False),
     "TrajectoryBuffer load": (trajectories, lambda b: b.load_state_dict(STATES["TrajectoryBuffer"]), False),
@@ -223,7 +235,7 @@ def smaller_states():
         "AliasSampler": arraysample.AliasSampler(weights),
         "RowSampler": arraysample.RowSampler([0, 1, 1, 3], weights),
         "ReplayBuffer": replay("cpu", capacity=2),
-        "TrajectoryBuffer": TrajectoryBuffer(4, 2),
+        "TrajectoryBuffer": TrajectoryBuffer(4, 2, autoreset="next_step"),
     }
     objects["TrajectoryBuffer"].add(steps(2), [0, 0])
     for kind in SEEDED:

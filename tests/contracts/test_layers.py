@@ -15,6 +15,7 @@ LAYERS = [
     "_checkpoint _released",
     "compat integrations",
     "_buffers",
+    "_schema",
     "_samplers _batching",
     "_state",
     "_devices",

@@ -45,7 +45,7 @@ def test_a_state_is_a_copy_made_of_json_values_and_arrays(device, kind):
     state = obj.state_dict()
     plain = {key: value for key, value in state.items() if type(value) is not np.ndarray}
     assert json.loads(json.dumps(plain, allow_nan=False)) == plain
-    assert (state["format"], state["class"]) == (2 if "Buffer" in kind else 1, kind)
+    assert (state["format"], state["class"]) == (3 if "Buffer" in kind else 1, kind)
     obj.load_state_dict(state)
     for key in set(state) - set(plain):
         state[key][...] = 0
@@ -87,7 +87,7 @@ def test_a_bad_state_is_refused_whole(device, kind):
 
 
 def test_a_state_replaces_capacity_and_settings(device):
-    buffer = TrajectoryBuffer(3, alpha=0, device=device)
+    buffer = TrajectoryBuffer(3, autoreset="next_step", alpha=0, device=device)
     buffer.add(np.ones((1, 5)), [True])
     buffer.add(np.ones((1, 5)), [False])
     assert buffer.sample(4).data.shape == (4, 5)

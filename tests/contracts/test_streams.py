@@ -16,9 +16,10 @@ PINNED = {
     "SumTree": [7, 2, 5, 8, 5, 4, 4, 0],
     "AliasSampler": [5, 0, 5, 4, 5, 2, 2, 8],
     "RowSampler": [5, 4, 7, 5, 5, 5, 5, 4],
-    "PrioritizedSampler": [2, 2, 2, 4, 7, 8, 8, 8],
-    "ReplayBuffer": [0, 1, 2, 4, 4, 5, 6, 6],
-    "TrajectoryBuffer": [4, 4, 7, 8, 8, 9, 9, 11],
+    "PrioritizedSampler": [2, 2, 7, 8, 8, 2, 4, 8],
+    "ReplayBuffer": [2, 1, 4, 6, 5, 0, 4, 6],
+    "TrajectoryBuffer": [7, 4, 8, 9, 9, 4, 8, 11],
+    "in slot order": [2, 2, 2, 4, 7, 8, 8, 8],
     "distinct": [7, 2, 5, 8, 4, 0, 9, 3],
     "excluding": [4, 4, 4, 7, 4, 7, 4, 7],
     "distinct by row": [8, 4, 5, 9, 7, -1],
@@ -29,6 +30,9 @@ PINNED = {
 
 STREAMS = {
     **{kind: lambda device, kind=kind: draw(build(kind, device=device), 8) for kind in SEEDED},
+    "in slot order": lambda device: (
+        build("PrioritizedSampler", device=device).sample(8, stratified=True).indices
+    ),
     "distinct": lambda device: build("SumTree", device=device).sample(8, replace=False),
     "excluding": lambda device: build("AliasSampler", device=device).sample(8, exclude=[5, 8, 2]),
     "distinct by row": lambda device: build("RowSampler", device=device).sample([2], 6, replace=False)[0],
@@ -208,7 +212,7 @@ def test_changing_a_result_changes_no_later_one(device):
     sampler.add(range(4))
     first = sampler.sample(4)
     first.indices[:] = first.stamps[:] = 0
-    second = sampler.sample(4)
+    second = sampler.sample(4, stratified=True)
     assert (second.indices.tolist(), second.stamps.all()) == ([0, 1, 2, 3], True)
 
 

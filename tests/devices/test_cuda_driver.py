@@ -142,7 +142,7 @@ def test_with_torch_a_step_runs_on_its_stream_without_a_copy(gpu, cupy, torch):
     with torch.cuda.stream(cupy.cuda.Stream()):
         priorities = torch.tensor(np.array([1, 3], np.float32), requires_grad=True)
         counts = gpu.launches + 2, gpu.downloads
-        sampler.update(sampler.sample(2), priorities)
+        sampler.update(sampler.sample(2, stratified=True), priorities)
         assert (gpu.launches, gpu.downloads) == counts
         # A CuPy array belongs to CuPy's stream, which is still the default one.
         assert torch.to_list(sampler.probabilities(on_gpu(np.arange(2)))) == [0.25, 0.75]

@@ -214,7 +214,9 @@ def test_replay_buffer(capacity):
 def test_trajectory_buffer(envs, options):
     def script(device, put):
         rng = np.random.default_rng(0)
-        buffer = TrajectoryBuffer(11 * envs, envs, **options, device=device, seed=7)
+        buffer = TrajectoryBuffer(
+            11 * envs, envs, **{"autoreset": "next_step", **options}, device=device, seed=7
+        )
         for _ in range(30):
             buffer.add(put(transitions(rng, envs)), put(rng.random(envs) < 0.2))
             if buffer.num_drawable:
@@ -243,7 +245,7 @@ def test_uniform_replay_and_edits(capacity):
     assert_same_on_both(script)
 
 
-@pytest.mark.parametrize(("envs", "rows", "times"), [(3, 900, 1000), (ONE_BLOCK + 9, 6, 4)])
+@pytest.mark.parametrize(("envs", "rows", "times"), [(3, 900, 1400), (ONE_BLOCK + 9, 8, 4)])
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_blocks_of_steps_and_hindsight(envs, rows, times, prioritized):
     options = {"next_fields": ["obs"], "future_fields": ["half"], "batch_first": True, "fill": "zero"}
@@ -268,9 +270,11 @@ def test_blocks_of_steps_and_hindsight(envs, rows, times, prioritized):
                 }
                 for _ in range(2)
             )
-            buffer.extend(put(block), put(rng.random(shape) < 0.1), chosen, put({"obs": final["obs"]}))
+            done = rng.random(shape) < 0.1
+            final["obs"][:-1][~done[:-1]] = block["obs"][1:][~done[:-1]]
+            buffer.extend(put(block), put(done), chosen, put({"obs": final["obs"]}))
             yield buffer.sample(ONE_BLOCK + 1)
-            buffer.end_episodes(chosen[1:])
+            buffer.end_episodes(chosen)
             yield buffer.state_dict(), buffer.num_drawable
         if prioritized:
             buffer.update(buffer.sample(ONE_BLOCK + 1), put(rng.random(ONE_BLOCK + 1)))
@@ -283,7 +287,7 @@ def test_blocks_of_steps_and_hindsight(envs, rows, times, prioritized):
 def used_objects():
     rng = np.random.default_rng(0)
     sampler, replay = PrioritizedSampler(50, seed=0), ReplayBuffer(50, seed=0)
-    trajectories = TrajectoryBuffer(50, 2, {"obs": range(-1, 2)}, seed=0)
+    trajectories = TrajectoryBuffer(50, 2, {"obs": range(-1, 2)}, autoreset="next_step", seed=0)
     sampler.add(np.arange(40), rng.random(40))
     replay.extend(transitions(rng, 70), rng.random(70))
     for _ in range(30):

@@ -111,7 +111,7 @@ def test_a_cast_is_refused_exactly_where_the_cpu_refuses_it(dtype, kept, lost):
 
 @pytest.mark.parametrize(("step", "done"), [([0.5, 1], [0, 0]), ([1, 1], [0, 2])])
 def test_a_bad_step_leaves_the_episodes_as_they_were(step, done):
-    buffer = TrajectoryBuffer(8, 2, device="cuda", seed=0)
+    buffer = TrajectoryBuffer(8, 2, autoreset="next_step", device="cuda", seed=0)
     for time in range(5):
         buffer.add(np.array([time, time]), [False, time == 2])
     before = buffer.state_dict()

@@ -121,7 +121,13 @@ def test_priorities_are_read_without_a_wait(gpu):
 
 @pytest.mark.parametrize("prioritized", [False, True])
 def test_episodes_at_once_and_hindsight(gpu, prioritized):
-    options = {"batch_first": True, "fill": "zero", "future_fields": ["obs"], "prioritized": prioritized}
+    options = {
+        "autoreset": "next_step",
+        "batch_first": True,
+        "fill": "zero",
+        "future_fields": ["obs"],
+        "prioritized": prioritized,
+    }
     buffer = TrajectoryBuffer(1000, 8, {"obs": range(-1, 2)}, **options, device="cuda")
     block = {name: rows.reshape(5, 8, *rows.shape[1:]) for name, rows in steps(40).items()}
     done, final = on_gpu(np.eye(5, 8, dtype=bool)), {"obs": block["obs"]}

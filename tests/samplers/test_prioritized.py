@@ -72,7 +72,7 @@ def test_any_history_follows_the_model(device, capacity, alpha, eps, normalize, 
             host(sampler.probabilities(range(capacity))), masses / (masses.sum() or 1), 1e-12
         )
         if masses.any():
-            draw = sampler.sample(9, beta=0.7)
+            draw = sampler.sample(9, beta=0.7, stratified=True)
             indices = host(draw.indices)
             assert np.all(np.diff(indices) >= 0)
             weights = (masses[indices] / masses.sum()) ** -0.7

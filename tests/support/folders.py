@@ -14,13 +14,17 @@ from arraysample import ReplayBuffer, TrajectoryBuffer
 from tests.support.helpers import assert_same
 
 KINDS = ["replay", "uniform replay", "trajectory", "uniform trajectory"]
+COMPRESSED = ["compressed replay", "compressed trajectory"]
 CAPACITY, ENVS = 12, 2
 
 
 def build(kind, capacity=CAPACITY, **options):
     options = {"prioritized": "uniform" not in kind, "seed": 0, **options}
+    if "compressed" in kind:
+        options["compress"] = ["high", "low"]
     if "replay" in kind:
         return ReplayBuffer(capacity, normalize="buffer", **options)
+    options["autoreset"] = "next_step"
     return TrajectoryBuffer(capacity, ENVS, {"low": [-1, 0]}, n_step=2, next_fields=["number"], **options)
 
 
@@ -41,8 +45,8 @@ def store(buffer, numbers, width=3):
     """Store one item for each number; in a trajectory, as steps of environment 0."""
     if isinstance(buffer, ReplayBuffer):
         return buffer.extend(numbered(numbers, width))
-    numbers = np.asarray(numbers)[:, None]
-    buffer.extend(numbered(numbers, width), numbers % 5 == 4, env_ids=[0])
+    for number in numbers:
+        buffer.add(numbered([number], width), [number % 5 == 4], env_ids=[0])
 
 
 def filled(kind, width=3, **options):
@@ -63,7 +67,6 @@ def calls(kind, rng, width=3):
     replay, prioritized = "replay" in kind, "uniform" not in kind
     shape = (PARTS,) if replay else (PARTS, ENVS)
     items = numbered(rng.integers(10**9, size=shape), width)
-    other = numbered(rng.integers(10**9, size=shape), width)
     rows, done = numbered(rng.integers(10**9, size=PARTS), width), rng.random(shape) < 0.3
     slots, priorities, alpha = rng.permutation(PARTS), rng.random(PARTS) * 9, rng.uniform(0.3, 1)
 
@@ -74,12 +77,16 @@ def calls(kind, rng, width=3):
         return done[where] if not replay else priorities[where] if prioritized else None
 
     def final(buffer, k):
-        buffer.extend(cut(items, slice(k)), done[:k], final=cut(other, slice(k)))
+        """Whole, it leaves no episode open, so any step may follow."""
+        ends = done | (np.arange(PARTS) == PARTS - 1)[:, None]
+        other = numbered(np.roll(items["number"], -1, 0) + ends, width)
+        buffer.extend(cut(items, slice(k)), ends[:k], final=cut(other, slice(k)))
 
     found = {
         "add": (lambda buffer, _: buffer.add(cut(items, 0), extra(0)), 1),
         "extend": (lambda buffer, k: buffer.extend(cut(items, slice(k)), extra(slice(k))), PARTS),
         "write": (lambda buffer, k: buffer.write(slots[:k], cut(rows, slice(k))), PARTS),
+        "remove": (lambda buffer, k: buffer.remove(slots[:k]), 3),
         "clear": (lambda buffer, _: buffer.clear(), 1),
     }
     if not replay:

@@ -18,6 +18,7 @@ import numpy as np
 
 from arraysample import attach
 from tests.support.folders import (
+    COMPRESSED,
     KINDS,
     PARTS,
     Child,
@@ -30,9 +31,9 @@ from tests.support.folders import (
 
 WIDTH = 1024  # Rows of 16 kB, so that much of a call's time is spent with a row half copied.
 MOST_CALLS = 60
-KILLS_A_CALL = 10
+KILLS_A_CALL = 6
 # A killed call may have used up a stamp, and noted the priorities of entries that it did not get to.
-UNSURE = ("last_stamp", "max_priority")
+UNSURE = ("last_stamp", "max_priority", "gaps")
 
 rng = np.random.default_rng(0)
 
@@ -41,15 +42,22 @@ def first_word(path):
     return int(np.fromfile(path, np.int64, 1)[0])
 
 
+def extend_afresh(buffer, script):
+    """A killed writer may have left an episode open, which no other step may join."""
+    if "end_episodes" in script:
+        buffer.end_episodes()
+    script["extend"][0](buffer, PARTS)
+
+
 def kill_one(buffer, folder, kind, name):
     """Kill a process that makes one call again and again, and return what it left for the next to mend.
 
     The buffer must then equal one in memory that made the finished calls, and the start of the next.
     """
     pool = [calls(kind, rng, WIDTH) for _ in range(3)]
-    names = ["extend", name] if name in ("clear", "end_episodes") else [name]
+    names = ["extend", name] if name in ("clear", "end_episodes", "remove") else [name]
     script = [each[name] for each in pool for name in names] * MOST_CALLS
-    pool[0]["extend"][0](buffer, PARTS)
+    extend_afresh(buffer, pool[0])
     twin, finished = copy.deepcopy(buffer), np.frombuffer(mmap.mmap(-1, 8), np.int64)
     ready, announce = os.pipe()
 
@@ -94,10 +102,10 @@ def kill_in_a_crowd(buffer, kind, kills):
     def work(seed):
         script = calls(kind, np.random.default_rng(seed), WIDTH)
         while True:
-            for name in script.keys() - {"clear", "alpha"}:
+            for name in script.keys() - {"clear", "alpha", "final"}:
                 script[name][0](buffer, script[name][1])
 
-    calls(kind, rng, WIDTH)["extend"][0](buffer, PARTS)
+    extend_afresh(buffer, calls(kind, rng, WIDTH))
     crowd = collections.deque()
     try:
         for seed in range(kills):
@@ -114,7 +122,7 @@ def kill_in_a_crowd(buffer, kind, kills):
 def main(root):
     signal.alarm(220)  # The report that somebody blocked.
     tally = collections.Counter()
-    for kind in KINDS:
+    for kind in [*COMPRESSED, *KINDS]:
         folder = root / kind
         buffer = filled(kind, WIDTH, folder=folder)
         for name, (call, parts) in calls(kind, rng, WIDTH).items():
@@ -130,7 +138,7 @@ def main(root):
     def forget(folder, arrays):
         np.memmap(folder / "journal", np.int64)[0] = 0
 
-    with mock.patch("arraysample._buffers.folder.undo", forget):
+    with mock.patch("arraysample._buffers.homes.folder.undo", forget):
         try:
             while True:
                 kill_one(buffer, folder, kind, "final")

@@ -12,7 +12,7 @@ import numpy as np
 
 import arraysample
 from arraysample import Draw, Packer, ReplayBuffer, Sequences, TrajectoryBuffer, collate, decollate
-from tests.objects import KINDS, build, future, released_fields
+from tests.objects import KINDS, build, future, in_slot_order, released_fields
 
 DIALOGS = [[[1, 2], [3]], [[4, 5, 6]], [[7], [8], [9, 10]]]
 ROWS = np.arange(6.0)
@@ -48,7 +48,7 @@ def buffer_of_results():
 
 
 def use_buffer_of_results(buffer):
-    data = buffer.sample(2).data
+    data = in_slot_order(buffer, 2).data
     assert [type(value) for value in data.values()] == [arraysample.Padded, arraysample.Packed, Draw]
     return [fields(value) for value in data.values()]
 
@@ -77,7 +77,7 @@ def use_episodes(buffer, steps=12):
         buffer.add({"x": np.arange(3) + 10 * step}, [step % 3 == 2, step == 4, False])
         results += [len(buffer), buffer.num_drawable]
         if buffer.num_drawable:
-            results.append(fields(buffer.sample(3)))
+            results.append(fields(in_slot_order(buffer, 3)))
     return results
 
 
@@ -85,8 +85,8 @@ def core():
     ragged = [{"x": np.arange(n), "name": str(n)} for n in (1, 3)]
     return {
         **{kind: (build(kind), future) for kind in KINDS},
-        "Draw": (build("PrioritizedSampler").sample(3), fields),
-        "Batch": (build("TrajectoryBuffer").sample(3), fields),
+        "Draw": (in_slot_order(build("PrioritizedSampler"), 3), fields),
+        "Batch": (in_slot_order(build("TrajectoryBuffer"), 3), fields),
         "Padded": (PLANS.pad(ROWS), fields),
         "Packed": (PLANS.pack(ROWS), fields),
         "Sequences": (Sequences([2, 0, 3, 1]), use_sequences),
@@ -96,7 +96,7 @@ def core():
         "collated": (collate(ragged, pad=["x"], keep=["name"]), decollate),
         "stand-in": (stand_in(), use_stand_in),
         "buffer of results": (buffer_of_results(), use_buffer_of_results),
-        "empty buffer": (TrajectoryBuffer(24, 3, seed=3), use_episodes),
+        "empty buffer": (TrajectoryBuffer(24, 3, autoreset="next_step", seed=3), use_episodes),
         "part-filled ring": (open_episodes("next_step", 5), use_episodes),
         "wrapped ring": (open_episodes("same_step", 13), use_episodes),
     }

@@ -34,10 +34,8 @@ from ..._process import PID, new_lock
 from ...kernels import cuda
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.cuda.protocol import TICKET
-from ..fields import Field
-from .driver import SELECTED, Driver, Raw
+from .driver import SELECTED, Driver, Raw, view
 from .faults import late_error
-from .rows import RowStager, view
 from .tensors import Tensors, TorchArray, as_cupy
 
 _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f4", "f8"))
@@ -45,7 +43,9 @@ _INT32, _INT64, _FLOAT32, _FLOAT64 = (np.dtype(name) for name in ("i4", "i8", "f
 _CHECKED_ON_DEVICE = (
     "search",
     "check_written",
+    "pick_slots",
     "write_items",
+    "remove_items",
     "sample_excluding",
     "sample_negatives",
     "distinct_negatives",
@@ -65,7 +65,7 @@ class _Lock:
         self._entered: dict[int, FrameType] = {}  # By thread, including those that wait.
         self._selection: Any = None
         self.holder: int | None = None
-        self.cast_fields: dict[Field, int] = {}  # By the number that a kernel reports.
+        self.cast_fields: dict[Any, int] = {}  # By the number that a kernel reports.
         with driver.select():
             driver.begin()
             self.launcher = Launcher(driver, partial(late_error, fields=self.cast_fields))
@@ -120,7 +120,7 @@ class _Lock:
         self._entered.pop(thread, None)
 
 
-def _report_at_end(launcher: Launcher, fields: Mapping[Field, int], process: int) -> None:
+def _report_at_end(launcher: Launcher, fields: Mapping[Any, int], process: int) -> None:
     """Warn of a rejection that no call is left to raise. Until then this keeps the report's memory."""
     if not launcher.unchecked or process != PID[0]:
         return
@@ -159,7 +159,7 @@ class CudaBackend:
         for name in _CHECKED_ON_DEVICE:
             functions[name] = partial(_wait_if_from_host, launcher, self._uploads, cuda.FUNCTIONS[name])
         self.kernels: Any = SimpleNamespace(**functions, load=lambda *_names: None)
-        self.stager: Callable[..., Any] = partial(RowStager, self._driver, self.lock.cast_fields)
+        self.stager_parts = self._driver, self.lock.cast_fields  # What packing new items takes.
         self.view: Callable[..., Raw] = view
 
     def _selected(self) -> contextlib.AbstractContextManager[None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -29,6 +30,12 @@ _WITH_STREAMS = [ops for ops in OPS.values() if ops.shows_stream]
 # Events, each with objects whose memory a kernel may use until it is done.
 _parked: collections.deque[tuple[Any, object]] = collections.deque()
 _started_in = 0  # The process that started CUDA, if any.
+
+
+def view(shape: tuple[int, ...], dtype: Any, array: Raw, offset: int, strides: Any = None) -> Raw:
+    # CuPy refuses to offset the null pointer of an empty array.
+    start = array.data + offset if offset and array.size else array.data
+    return sys.modules["cupy"].ndarray(shape, dtype, start, strides)
 
 
 def _fork_error() -> RuntimeError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +16,18 @@ from ..._checks.inputs import (
     no_mass_error,
     too_few_negatives,
 )
+from ..._checks.slots import ending_error, join_error, undrawable_error, unwritten_error
 from ...kernels.cuda.launcher import Fault
-from ...kernels.shared.layout import BAD_CAST, BAD_INDEX, BAD_RANGE, BAD_VALUE, TOO_FEW
-from ..fields import Field, survival_error, unwritten_error
+from ...kernels.shared.layout import (
+    BAD_CAST,
+    BAD_END,
+    BAD_INDEX,
+    BAD_JOIN,
+    BAD_RANGE,
+    BAD_VALUE,
+    FAULT_BITS,
+    TOO_FEW,
+)
 
 # For each kernel function: the call as the user knows it, and the names of its indices and its values.
 _CALLS = {
@@ -41,7 +51,9 @@ _CALLS = {
     "update_slots": ("update()", "indices", "priorities"),
     "draw_slots": ("sample()", "", ""),
     "append_items": ("add() or extend()", "", "priorities"),
-    "append_steps": ("add() or extend()", "", ""),
+    "append_steps": ("add() or extend()", "", "priorities"),
+    "pick_slots": ("gather()", "indices", ""),
+    "remove_items": ("remove()", "indices", ""),
     "check_written": ("buffer[indices] or get()", "indices", ""),
     "write_items": ("write()", "indices", ""),
     "read_priorities": ("priorities()", "indices", ""),
@@ -49,12 +61,14 @@ _CALLS = {
 _BOUNDS = {bounds.name: bounds for bounds in (PRIORITIES, PREFIX_SUMS)}
 
 
-def late_error(fault: Fault, fields: Iterable[Field]) -> Exception:
+def late_error(fault: Fault, fields: Iterable[Any]) -> Exception:
     """Return what the CPU would have raised, naming the call. Positions count through a flattened array."""
     call, index_name, value_name = _CALLS[fault.function]
     value, high = np.array([fault.value, fault.limit]).view(np.float64).tolist()
     error: Exception
-    if fault.code == BAD_INDEX and fault.limit < 0:
+    if fault.function == "pick_slots":
+        error = undrawable_error(f"indices[{fault.position}]", fault.value)
+    elif fault.code == BAD_INDEX and fault.limit < 0:
         error = unwritten_error(f"indices[{fault.position}]", fault.value)
     elif fault.code == BAD_INDEX:
         low = -1 if index_name in ("exclude", "nodes", "starts") else 0
@@ -70,7 +84,11 @@ def late_error(fault: Fault, fields: Iterable[Field]) -> Exception:
         error = describe_value(f"{value_name}[{fault.position}]", value, bounds)
     elif fault.code == BAD_CAST:
         field = list(fields)[fault.limit]
-        error = survival_error(f"{field.name}[{fault.position}]", value, field)
+        error = field.survival_error(f"{field.name}[{fault.position}]", value)
+    elif fault.code == BAD_END:
+        error = ending_error()
+    elif fault.code % 2**FAULT_BITS == BAD_JOIN:
+        error = join_error("A step", fault.value)
     elif fault.function == "sample_negatives":
         error = too_few_negatives(f"rows[{fault.position}]", fault.limit, fault.value)
     elif fault.code == TOO_FEW:

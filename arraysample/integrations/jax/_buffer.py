@@ -12,13 +12,12 @@ import numpy as np
 from ..._arrays.frameworks import ArrayLike
 from ..._buffers import replay
 from ..._buffers.gather import Part
-from ..._buffers.layout import Layout
 from ..._checks.arguments import Integer, Size, flag, item_count
 from ..._checks.inputs import PRIORITIES, host_integers
 from ..._devices.backend import open_backend
-from ..._devices.fields import column
-from ..._samplers.policies import MOST_EXPONENT, Policy, no_priorities, open_policy
+from ..._samplers.policies import MOST_EXPONENT, Policy, no_priorities, strata_for
 from ..._samplers.results import Batch, Draw, register_with_jax
+from ..._state.stream import Stream
 from ...kernels.cpu.journal import RECORDS
 from ...kernels.shared.layout import ALPHA, EPS, HIGH, NONZERO, SERIAL, TOP, USED
 from ._calls import Call
@@ -94,7 +93,7 @@ class ReplayBuffer(Pytree):
         place, items = find_place(device), Items.like(item_count(capacity), example_item)
         settings = {"capacity": capacity, "alpha": alpha, "eps": eps, "normalize": normalize}
         settings["prioritized"] = flag(prioritized, "prioritized")
-        policy = open_policy(open_backend("cpu", None), settings, gaps=False)
+        policy = Policy(open_backend("cpu", None), settings, Stream.from_seed(0), gaps=False)
         # These are made by JAX, so that a buffer that is built under `jit` is no constant of the program.
         nodes = zeros(place, (2 * max(policy.nodes.size, 1),), np.uint32)
         stamps = zeros(place, (policy.capacity,), np.int32)
@@ -112,12 +111,14 @@ class ReplayBuffer(Pytree):
         )
 
     def _adopt(self, ordinary: replay.ReplayBuffer, place: Place) -> None:
-        policy, ring, layout = ordinary._state.policy, ordinary._state.ring, ordinary._layout()
+        policy = ring = ordinary._state
+        layout = ring.settle()
         if layout is None:
             raise ValueError(
                 "This state is of a buffer that never had an item, so it has no fields. Build a ReplayBuffer "
                 "with an example_item instead."
             )
+        layout.refuse_varying("a buffer in JAX", "Pad or encode it to a fixed shape.")
         items = Items(
             policy.capacity, layout.structure, [(field.shape, field.dtype) for field in layout.fields]
         )
@@ -125,9 +126,7 @@ class ReplayBuffer(Pytree):
         for old, new in zip(
             layout.fields, items.fields, strict=True
         ):  # Without x64 a new one may be narrower.
-            column(np.ndarray, rows, new, (size,))[...] = cast(
-                new, column(np.ndarray, ring.rows, old, (size,))
-            )
+            new.within(rows, (size,))[...] = cast(new, old.within(ring.rows, (size,)))
         nodes = as_pairs(policy.nodes if policy.has_tree else np.zeros(1))
         cursor = ring.written.item() % policy.capacity
         arrays = Arrays(nodes, as_pairs(policy.meta), policy.stamps, as_pairs(rows), cursor, size)
@@ -138,9 +137,8 @@ class ReplayBuffer(Pytree):
         capacity, size = plan.capacity, int(arrays.size)
         settings = plan.real(ALPHA), plan.real(EPS), plan.normalize
         ordinary = replay.ReplayBuffer(capacity, None, *settings, prioritized=plan.prioritized, seed=0)
-        policy, ring, structure = ordinary._state.policy, ordinary._state.ring, plan.items.structure
-        kinds = [(field.shape, field.dtype) for field in plan.items.fields]
-        ring.fix(Layout(ordinary._backend, capacity, structure, kinds, "item"))
+        policy = ring = ordinary._state
+        ring.fix(plan.items.schema)
         ring.rows[:] = from_pairs(arrays.rows, np.uint8)
         ring.written[0] = size if size < capacity else capacity + int(arrays.cursor)
         policy.nodes[:] = from_pairs(arrays.nodes, np.float64)[: policy.nodes.size]
@@ -174,10 +172,15 @@ class ReplayBuffer(Pytree):
         # In uint32 the sum of two slots cannot overflow, and no remainder is negative.
         capacity = np.uint32(plan.capacity)
         start = arrays.cursor.astype(np.uint32) % capacity
-        rows, new = call.hold(arrays.rows), call.columns(plan.items.copied, plan.items.width, fields)
+        rows, new = (
+            call.hold(arrays.rows),
+            call.columns(
+                plan.items.copied, list(map(plan.items.schema.column_of, plan.items.copied)), fields
+            ),
+        )
         ring = rows, start.astype(np.int32)[None], Table((0,) * RECORDS)
         nodes = policy[0] if plan.prioritized else None
-        call.run("append_items", nodes, *policy[1:], *ring, *new, count, given)
+        call.run("append_items", (nodes, *policy[1:]), ring, *new, count, given)
         changed = call.results(*policy, rows)
         cursor = ((start + np.uint32(count % plan.capacity)) % capacity).astype(np.int32)
         added = min(count, plan.capacity)
@@ -211,15 +214,13 @@ class ReplayBuffer(Pytree):
             size: How many to draw, or a shape. It cannot be traced.
             beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully. It may be
                 traced.
-            stratified: Draw once from each of `size[-1]` equal slices of the total. The batch is then in slot
-                order. By default True if the buffer is prioritized, and otherwise False.
+            stratified: By default a prioritized buffer draws once from each of `size[-1]` equal slices of the
+                total, in random order. True leaves them in slot order, and False makes the draws independent.
         """
         plan, arrays = self._static.plan, self._parts()
         plan.items.check_held()
         words, (shape, width) = key_of(key), draws_of(size)
-        if stratified and not plan.prioritized:
-            raise no_priorities("stratified=True")
-        strata = width if stratified or (stratified is None and plan.prioritized) else 0
+        strata = strata_for(plan.prioritized, width, stratified)
         (call, policy), count = self._call(shape, arrays), math.prod(shape)
         draw = [call.empty(count, dtype) for dtype in (np.int64, np.float32, np.int32)]
         call.run("keyed_draw_slots", *policy, words, strata, beta_of(beta), MOST_EXPONENT, *draw)

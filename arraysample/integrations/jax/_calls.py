@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._buffers.gather import Part, round_up
-from ..._devices.fields import Field
+from ..._schema.fields import Field
 from ...kernels.cpu import KERNELS
+from ...kernels.shared.columns import Column
 from ...kernels.shared.signatures import Parameter, parameters_of
 from ._inputs import as_pairs
 from ._lanes import run_program
-from ._program import Array, Columns, Entries, Memory, Program, Step, Table
+from ._program import Array, Columns, Entries, Group, Memory, Program, Step, Table
 
 _BYTES = np.dtype(np.uint8)
 _parameters = functools.cache(lambda kernel: parameters_of(KERNELS[kernel].function))
@@ -63,6 +64,8 @@ class Call:
         self._steps.append(step)
 
     def _argument(self, parameter: Parameter, given: Any) -> Any:
+        if parameter.members:
+            return Group(tuple(map(self._argument, parameter.members, given)))
         if isinstance(given, (jax.Array, np.ndarray)):
             given = self.hold(given) if parameter.dtype in (given.dtype, "uint8") else self.wide(given)
         if given is None:
@@ -75,28 +78,31 @@ class Call:
             self._arrays[given.number] = self._arrays[given.number]._replace(written=True)
         return given._replace(dtype=np.dtype(parameter.dtype))
 
-    def columns(self, fields: Sequence[Field], width: int, flats: Sequence[Any]) -> tuple[Any, Any]:
-        """Return the `source` and `plan` with which a kernel stores new values of some fields."""
+    def columns(
+        self, fields: Sequence[Field], columns: Sequence[Column], flats: Sequence[Any]
+    ) -> tuple[Any, Any]:
+        """Return the `source` and `columns` with which a kernel stores new values of some fields."""
         arrays = list(map(self.hold, flats))
         if self._platform == "cuda":
             return tuple(zip(arrays, (field.size for field in fields), strict=True)), Columns(
-                tuple(fields), width
+                tuple(fields), tuple(columns)
             )
         words: list[int | Array] = []
-        for field, array in zip(fields, arrays, strict=True):
-            words += field.at, field.stride, field.size, array, field.size, 0
+        for column, array in zip(columns, arrays, strict=True):
+            words += column._replace(start=array, step=column.size)  # type: ignore[arg-type]
         return None, Table(tuple(words))
 
     def gather(self, rows: Array, slots: Array, parts: Sequence[Part]) -> list[Array]:
         """Return each part of a ring as an array of its own."""
         outs, starts, size = [], [], 0
         words: list[int | Array] = []
-        for field, first, shape in parts:
+        for part in parts:
+            field, _, shape = part
             outs.append(self.empty(math.prod(shape + field.shape), field.dtype))
             starts.append(size)
             # In an `out` that begins at 0, a column's start is an address.
             start = outs[-1] if self._platform == "cpu" else size
-            words += field.at, field.size, first, math.prod(shape), start, field.stride
+            words += part.column(start)  # type: ignore[arg-type]
             size += round_up(math.prod(shape) * field.size)
         if self._platform == "cpu":
             self.run("gather", rows, slots, Table(tuple(words)), None)

@@ -13,11 +13,11 @@ import numpy as np
 from ..._checks.inputs import index_error, no_mass_error, value_error
 from ...kernels.cpu import KERNELS, loader, xla
 from ...kernels.shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, OK
-from ...kernels.shared.signatures import parameters_of
+from ...kernels.shared.signatures import flattened, parameters_of
 from ...kernels.shared.tree import root
 from . import _interface
 from ._inputs import as_pairs, beta_error
-from ._program import Array, Program, Table
+from ._program import Array, Group, Program, Table
 
 _lock = threading.Lock()
 _NUMBERS = {name: number for number, name in enumerate(sorted(KERNELS), 1)}
@@ -41,7 +41,10 @@ def script(program: Program) -> np.ndarray:
             links.extend((len(words), buffers[word.number], sizes[word.number]))
         words.append(0 if isinstance(word, Array) else word)
 
-    for kernel, arguments in program.steps:
+    for kernel, grouped in program.steps:
+        arguments = [
+            one for given in grouped for one in (given.members if isinstance(given, Group) else [given])
+        ]
         _table[_NUMBERS[kernel]] = KERNELS[kernel].code().run
         starts = {}
         for table in (given for given in arguments if isinstance(given, Table)):
@@ -71,7 +74,7 @@ def script(program: Program) -> np.ndarray:
 def _arrays_of(kernel: str, address: int) -> dict[str, np.ndarray]:
     """Return a kernel's arrays where they lie, by name, from the words that its `run` took."""
     arrays, words, at = {}, ctypes.cast(address, POINTER(c_int64)), 0
-    for parameter in parameters_of(KERNELS[kernel].function):
+    for parameter in flattened(parameters_of(KERNELS[kernel].function)):
         if parameter.is_array and words[at]:
             size = words[at + 1] * np.dtype(parameter.dtype).itemsize
             arrays[parameter.name] = np.frombuffer(

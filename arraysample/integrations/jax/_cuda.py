@@ -10,14 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..._arrays.ops import Ops
+from ..._buffers.gpu_stager import GpuStager
 from ..._devices.cuda.driver import Driver, Raw
 from ..._devices.cuda.faults import late_error
-from ..._devices.cuda.rows import RowStager
 from ...kernels.cuda import FUNCTIONS, keyed
 from ...kernels.cuda.launcher import Launcher
 from ...kernels.shared.layout import BAD_RANGE
 from ._inputs import beta_error
-from ._program import Array, Columns, Program, Table
+from ._program import Array, Columns, Group, Program, Table
 
 _FUNCTIONS = {**FUNCTIONS, "copy_into": keyed.copy_into}
 _lock = threading.RLock()
@@ -69,7 +69,9 @@ def _argument(driver: Driver, arrays: Mapping[int, Raw], given: Any) -> Any:
         return np.array(given.words, np.int64)
     if isinstance(given, Columns):
         fields = [field._replace(shape=(field.size,), dtype=np.dtype(np.uint8)) for field in given.fields]
-        return RowStager(driver, {}, fields, given.width)
+        return GpuStager(driver, {}, fields, given.columns)
+    if isinstance(given, Group):
+        return tuple(_argument(driver, arrays, member) for member in given.members)
     if isinstance(given, tuple):
         return [arrays[array.number].view(np.uint8).reshape(-1, size) for array, size in given]
     return given

@@ -12,12 +12,11 @@ import numpy as np
 
 from ..._arrays.casts import changed, surviving_range
 from ..._arrays.dtypes import is_extension, is_numeric, same_size_integer
-from ..._buffers.layout import Layout
 from ..._checks.inputs import first_of, host_array
-from ..._devices.backend import open_backend
-from ..._devices.fields import Field
 from ..._nesting.containers import members
 from ..._nesting.structure import Structure
+from ..._schema.fields import Field
+from ..._schema.schema import Schema
 from ._inputs import in_jax
 
 # A cast to one of these only rounds, as JAX's own arithmetic does, unless a float64 is beyond 3e38.
@@ -65,8 +64,9 @@ class Items:
                 )
             if is_extension(dtype) and (jnp.iinfo if "int" in dtype.name else jnp.finfo)(dtype).bits < 8:
                 raise TypeError(f"{label} has dtype {dtype}, of which XLA packs several in a byte. Widen it.")
-            held.append((tuple(shape), jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))))
-        layout = Layout(open_backend("cpu", None), capacity, structure, held, "item")
+            name = "item" + label.removeprefix("example_item")
+            held.append(Field(name, tuple(shape), jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))))
+        self.schema = layout = Schema("item", capacity, structure, held)
         self.structure, self.fields, self.width, self.size = (
             structure,
             layout.fields,

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._checks.inputs import PRIORITIES, Bounds
-from ..._devices.fields import Field
+from ..._schema.fields import Field
+from ...kernels.shared.columns import Column
 
 
 class Array(NamedTuple):
@@ -33,10 +34,16 @@ class Table(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A buffer's fields in packed rows of `width`, which on a GPU stand for the plan that packs them."""
+    """A buffer's fields with their columns, which on a GPU stand for the stager that packs them."""
 
     fields: tuple[Field, ...]
-    width: int
+    columns: tuple[Column, ...]
+
+
+class Group(NamedTuple):
+    """The arguments that a kernel takes as one tuple."""
+
+    members: tuple[Any, ...]
 
 
 class Entries(NamedTuple):

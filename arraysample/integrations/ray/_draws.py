@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._buffers.gather import Gather, Part
-from ..._buffers.layout import Layout
 from ..._devices.backend import Backend
 from ..._samplers.results import Batch, register_results
+from ..._schema.schema import Schema
 from ..._state.stream import Stream
+from ...kernels.cpu import entries
 from ...kernels.shared.philox import uniform
 from ...kernels.shared.priority import uniform_slot
 from ._actors import Actors
@@ -39,7 +40,10 @@ def split_by_mass(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the shard of each draw that one big buffer would make, and the fraction of its total."""
     fractions = _for_next_draws(stream, count, lambda key, counters: uniform(key, counters, 0))
-    return split((np.arange(count) % strata + fractions) / strata if strata else fractions, totals)
+    order = np.arange(count, dtype=np.int64)
+    if strata < 0:
+        entries.shuffle_rows(*stream.position(), -strata, order)
+    return split((order % abs(strata) + fractions[order]) / abs(strata) if strata else fractions, totals)
 
 
 def split_by_count(stream: Stream, count: int, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -87,14 +91,14 @@ def draw_items(
     return Drawn(indices, ((lightest / masses) ** beta).astype(np.float32), stamps, places, rows)
 
 
-def hand_over_batch(backend: Backend, fields: Layout | None, drawn: Drawn, shape: tuple[int, ...]) -> Batch:
+def hand_over_batch(backend: Backend, fields: Schema | None, drawn: Drawn, shape: tuple[int, ...]) -> Batch:
     """Move the rows to the device in one piece, and cut them into fields there."""
     register_results(backend.framework)
     with backend.lock:
         data = None
         if fields is not None:
             rows = np.concatenate([np.empty(0, np.uint8), *drawn.rows])
-            plan = Gather(backend, [Part(field.packed(fields.width), 0, shape) for field in fields.fields])
-            data = fields.structure.build(plan.run(backend.put(rows), backend.put(drawn.places)))
+            gather = Gather(backend, [Part(field.packed(fields.width), 0, shape) for field in fields.fields])
+            data = fields.structure.build(gather.run(backend.put(rows), None, backend.put(drawn.places)))
         indices, weights, stamps = (backend.export(backend.put(array.reshape(shape))) for array in drawn[:3])
         return Batch(indices, weights, stamps, data)

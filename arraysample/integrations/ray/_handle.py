@@ -12,28 +12,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..._arrays.dtypes import as_dtype
 from ..._arrays.frameworks import NAMES, ArrayLike, Framework, framework_name
-from ..._arrays.host import check_holds
-from ..._buffers.layout import Layout
-from ..._buffers.replay import ReplayBuffer
 from ..._checks.arguments import Integer, Size, real_number, shape_of
-from ..._checks.inputs import PRIORITIES, check_indices, check_values, no_mass_error
+from ..._checks.inputs import PRIORITIES, check_indices, check_values, host_array, no_mass_error
 from ..._checks.transforms import refuse_transforms
 from ..._devices.backend import Backend, Device, open_backend, values_for
 from ..._devices.cpu import CpuBackend
-from ..._devices.fields import pack_on_host
 from ..._nesting.structure import key_from_json
 from ..._samplers.origins import shared_stamps
-from ..._samplers.policies import MOST_EXPONENT, no_priorities
+from ..._samplers.policies import MOST_EXPONENT, no_priorities, strata_for
 from ..._samplers.results import Batch, Draw
+from ..._schema.conform import conform
+from ..._schema.fields import pack_rows
+from ..._schema.first_item import Choices, schema_for
+from ..._schema.schema import Schema
 from ..._state.container import PathLike
 from ..._state.shard_folder import Saved, checked_timeout, saving
 from ..._state.stream import Seed, Stream
 from ._actors import Actors, Round, need_ray
 from ._draws import Drawn, draw_items, hand_over_batch, split_by_count, split_by_mass
 from ._routing import Partition, group
-from ._shard import WEIGHED, layout_from, settings_of, text_of, to_wire
+from ._shard import WEIGHED, new_store, schema_from, settings_of, text_of, to_wire
 
 _HOST = CpuBackend(None)
 _PER_PROCESS = ("_backend", "_drawing", "_fields", "_writing")
@@ -61,7 +60,9 @@ class ShardedReplayBuffer:
         seed: A non-negative integer or a `SeedSequence`; None takes fresh entropy.
     """
 
-    _prioritized, _origin = True, None  # For the pickles that do not say.
+    # For the pickles that do not say.
+    _prioritized = True
+    _origin: Any = None
 
     def __init__(
         self,
@@ -79,7 +80,8 @@ class ShardedReplayBuffer:
         seed: Seed = None,
     ) -> None:
         partition, timeout = Partition(capacity, shards), checked_timeout(timeout)
-        settings = settings_of(ReplayBuffer(1, dtypes, alpha, eps, normalize, prioritized=prioritized))
+        given = {"alpha": alpha, "eps": eps, "normalize": normalize, "prioritized": prioritized}
+        settings = settings_of(new_store(1, given | Choices(dtypes).to_json()))
         start = Saved(partition.capacity, 0, Stream.from_seed(seed), open_backend(device, framework), timeout)
         self._start("create", [(size, settings) for size in partition.sizes.tolist()], start)
 
@@ -96,9 +98,9 @@ class ShardedReplayBuffer:
         try:
             shards = actors.call(method, dict(enumerate(arguments)))
             settings = shards[0]["settings"]
-            layout = next((shard["layout"] for shard in shards if shard["layout"]), None)
+            layout = next((shard["schema"] for shard in shards if shard["schema"]), None)
             for number, (shard, size) in enumerate(zip(shards, partition.sizes, strict=True)):
-                found = shard["capacity"], shard["settings"], shard["layout"] or layout
+                found = shard["capacity"], shard["settings"], shard["schema"] or layout
                 if found != (size, settings, layout):
                     raise ValueError(f"The checkpoint is damaged: shard {number} is of another buffer.")
             actors.call_all("fix_fields", layout)
@@ -110,8 +112,8 @@ class ShardedReplayBuffer:
         actors.timeout, self._prioritized = timeout, settings["prioritized"]
         self._partition, self._turn, self._stream, self._layout = partition, turn, stream, layout
         self._dtypes = {key_from_json(key): name for key, name in settings["dtypes"]}
-        # Each shard counts its own stamps. The lowest is safe for all: at worst an update is skipped.
-        self._origin = *shards[0]["origin"][:2], min(shard["origin"][2] for shard in shards)
+        # Each shard counts its own stamps, so the origin has the last of each.
+        self._origin = *shards[0]["origin"][:2], tuple(shard["origin"][2] for shard in shards)
         self._by_buffer = settings["normalize"] == "buffer"
         self._bounds = PRIORITIES._replace(high=min(shard["highest"] for shard in shards))
         # The largest priority that this handle knows of, and the largest that it has told every shard.
@@ -121,7 +123,7 @@ class ShardedReplayBuffer:
 
     def _settle(self, device: str, framework: str | None, backend: Backend | None) -> None:
         self._device, self._framework, self._backend = device, framework, backend
-        self._fields: Layout | None = None  # With no rows: it checks and packs items.
+        self._fields: Schema | None = None
         self._drawing, self._writing = threading.RLock(), threading.RLock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -144,13 +146,9 @@ class ShardedReplayBuffer:
             self._backend = open_backend(self._device, framework)
         return self._backend
 
-    def _host(self) -> Backend:
-        """Return what checks items: for the framework too, if this process has it open."""
-        return _HOST if self._backend is None else CpuBackend(self._backend.framework)
-
-    def _known_fields(self) -> Layout | None:
+    def _known_fields(self) -> Schema | None:
         if self._fields is None and self._layout is not None:
-            self._fields = layout_from(self._layout, self._host(), 0)
+            self._fields = schema_from(self._layout, 0)
         return self._fields
 
     def _need_priorities(self, what: str) -> None:
@@ -186,20 +184,25 @@ class ShardedReplayBuffer:
         if self._layout is None:
             self._layout = self._actors.call("fix_fields", {0: (None,)})[0] or self._layout
         known = self._known_fields()
-        dtypes = {} if known else {key: as_dtype(name) for key, name in self._dtypes.items()}
-        fields = known or Layout.for_item(self._host(), 0, items, (None,), dtypes, "item")
-        leaves, count = fields.intake.conform(fields.structure.leaves(items, "item"), (None,))
-        rows = pack_on_host(fields.fields, leaves, count, fields.width).reshape(count, fields.width)
+        fields = known or schema_for("item", 0, items, (None,), Choices(self._dtypes), host_array)
+        if not known:
+            fields.check_held(self._framework or ("numpy" if self._device == "cpu" else "cupy"))
+            fields.refuse_varying(
+                "a buffer on Ray", 'Name a fixed size in dtypes=, such as "U16", or use a folder.'
+            )
+        # Only a process that has opened JAX knows whether it has x64.
+        for_jax = self._backend is not None and self._framework == "jax"
+        leaves, (count,) = conform(
+            fields.fields, fields.structure.leaves(items, "item"), (None,), host_array, for_jax
+        )
+        rows = pack_rows(fields.fields, leaves, count, fields.width).reshape(count, fields.width)
         given = None if priorities is None else self._priorities(priorities, (count,))
-        fields.intake.warn_if_too_wide(leaves)
         if count == 0:
             return
-        for field in () if known else fields.fields:
-            check_holds(field.dtype, self._framework or ("numpy" if self._device == "cpu" else "cupy"))
         if not self._deal(fields, (known and self._layout) or text_of(fields), rows, given):
             self.extend(items, priorities)
 
-    def _deal(self, fields: Layout, layout: str, rows: np.ndarray, given: np.ndarray | None) -> bool:
+    def _deal(self, fields: Schema, layout: str, rows: np.ndarray, given: np.ndarray | None) -> bool:
         """Send packed rows to the shards, or return False if another handle has just fixed other fields."""
         with self._writing:
             top = self._top if given is None else max(self._top, float(given.max()))
@@ -251,8 +254,8 @@ class ShardedReplayBuffer:
         Args:
             size: How many to draw, or a shape.
             beta: How far the importance weights undo the bias of priorities: 0 not at all, 1 fully.
-            stratified: Draw once from each of `size` equal slices of the total. The batch is then in slot
-                order. By default True if the buffer is prioritized, and otherwise False.
+            stratified: By default a prioritized buffer draws once from each of `size[-1]` equal slices of the
+                total, in random order. True leaves them in slot order, and False makes the draws independent.
 
         Raises:
             ValueError: Nothing can be drawn yet.
@@ -260,12 +263,11 @@ class ShardedReplayBuffer:
         need_ray()
         shape, count, width = shape_of(size)
         beta = real_number(beta, "beta", MOST_EXPONENT) * self._prioritized  # At 0 every weight is 1.
-        if stratified:
-            self._need_priorities("stratified=True")
+        strata = strata_for(self._prioritized, width, stratified)
         backend, drawn = self._results_backend(), None
         with self._drawing:
             while drawn is None:
-                drawn = self._draw(count, width if stratified is None or stratified else 0, beta)
+                drawn = self._draw(count, strata, beta)
             batch = hand_over_batch(backend, self._known_fields(), drawn, shape)
             self._stream.advance(count)
             batch._origin = self._origin
@@ -285,9 +287,9 @@ class ShardedReplayBuffer:
         stamps = _HOST.stamps(draw.stamps) if isinstance(draw, Draw) else None
         if stamps is not None and stamps.shape != indices.shape:
             raise ValueError(f"draw.stamps has shape {stamps.shape} but draw.indices has {indices.shape}.")
-        if self._origin and (origin := getattr(draw, "_origin", None)) and origin != self._origin:
-            stamps = shared_stamps(_HOST, self._origin, origin, stamps)
         check_indices(indices, "indices", self.capacity)
+        if self._origin and (origin := getattr(draw, "_origin", None)) and origin != self._origin:
+            stamps = shared_stamps(_HOST, self._origin, origin, stamps, self._partition.owners(indices))
         values = self._priorities(priorities, indices.shape)
         owners = self._partition.owners(indices.ravel())
         slots = indices.ravel() - self._partition.starts[owners]

@@ -9,14 +9,13 @@ from collections import OrderedDict
 
 import numpy as np
 
-from ..._buffers.buffer import plan_items
-from ..._buffers.layout import Layout
 from ..._buffers.replay import ReplayBuffer
-from ..._devices.backend import Backend, open_backend
-from ..._devices.fields import column
-from ..._nesting.structure import key_from_json
+from ..._buffers.store import Store
+from ..._devices.backend import open_backend
+from ..._schema.schema import Schema
 from ..._state.container import reading, write_file
 from ..._state.stateful import State
+from ..._state.stream import Stream
 from ...kernels.shared.layout import LEAST_GAP, TOP
 from ...kernels.shared.tree import root, scale
 
@@ -51,26 +50,30 @@ def parts_of_draw(reply: Wire, count: int) -> tuple[np.ndarray, ...]:
     )
 
 
-def text_of(layout: Layout) -> str:
+def text_of(schema: Schema) -> str:
     """Return an item's containers, shapes and dtypes as text, so that a shard needs none of its classes."""
-    return json.dumps(list(layout.to_json().values()))
+    return json.dumps(list(schema.to_json().values()))
 
 
-def layout_from(text: str, backend: Backend, capacity: int) -> Layout:
+def schema_from(text: str, capacity: int) -> Schema:
     structure, fields = json.loads(text)
-    return Layout.from_json(backend, capacity, {"structure": structure, "fields": fields}, "item")
+    return Schema.from_json("item", capacity, {"structure": structure, "fields": fields})
 
 
-def settings_of(buffer: ReplayBuffer) -> State:
+def new_store(capacity: int, settings: State) -> Store:
+    state = {"format": ReplayBuffer._FORMAT, "capacity": capacity, "ragged": [], "compress": [], **settings}
+    return Store(open_backend("cpu", None), state, Stream.from_seed(None))
+
+
+def settings_of(store: Store) -> State:
     """Return the constructor's arguments that all shards share, as JSON values."""
-    state = buffer._snapshot()
+    state = store.slot_state(0) | store.choices.to_json()
     return {name: state[name] for name in SETTINGS}
 
 
-def _columns(layout: Layout, rows: np.ndarray) -> list[np.ndarray]:
+def _columns(schema: Schema, rows: np.ndarray) -> list[np.ndarray]:
     """Return a view of each field in flat packed rows."""
-    leading = (len(rows) // layout.width,)
-    return [column(np.ndarray, rows, field.packed(layout.width), leading) for field in layout.fields]
+    return [field.packed(schema.width).within(rows, (len(rows) // schema.width,)) for field in schema.fields]
 
 
 def _unseen(path: str) -> FileNotFoundError:
@@ -78,109 +81,101 @@ def _unseen(path: str) -> FileNotFoundError:
 
 
 class Shard:
-    """One `ReplayBuffer`. Ray runs its calls one at a time, and the handle has checked their arguments.
+    """One store. Ray runs its calls one at a time, and the handle has checked their arguments.
 
     `top` is the largest priority that the caller knows of. The reply has the largest that the shard knows.
     """
 
-    _buffer: ReplayBuffer
-    _layout: str | None
+    _store: Store
+    _schema: str | None
     _tokens: OrderedDict[int, None]  # Those of the latest calls of `extend`.
 
     def create(self, capacity: int, settings: State) -> State:
-        dtypes = {key_from_json(key): name for key, name in settings["dtypes"]}
-        return self._hold(ReplayBuffer(capacity, **{**settings, "dtypes": dtypes}))
+        return self._hold(new_store(capacity, settings))
 
     def warm_up(self) -> None:
-        """Use every kernel once, so that no later call's timeout has to cover their compilation."""
-        rehearsal = Shard()
-        rehearsal._hold(ReplayBuffer(1, prioritized=self._policy.prioritized))
-        layout = text_of(Layout.for_item(self._ring.backend, 1, 0, (), {}, "item"))
-        rehearsal.extend(0, 1.0, layout, bytes(8), None)
-        rehearsal.draw(bytes(8))
-        if self._policy.prioritized:
-            rehearsal.update(1.0, bytes(8), None, bytes(8))
+        """Load every kernel, so that no later call's timeout has to cover their compilation."""
+        self._store.backend.kernels.load("append_items", "gather", "search", "update_slots")
 
     def load(self, path: str) -> State:
         if not os.path.isfile(path):
             raise _unseen(path)
         with reading(path, [ReplayBuffer]) as (_, state):
-            return self._hold(ReplayBuffer._from_state(state, open_backend("cpu", None)))
+            return self._hold(ReplayBuffer._checked_state(state, open_backend("cpu", None)))
 
-    def _hold(self, buffer: ReplayBuffer) -> State:
-        self._buffer, self._tokens = buffer, OrderedDict()
-        self._policy, _, self._ring = buffer._state
-        self._layout = self._ring.layout and text_of(self._ring.layout)
+    def _hold(self, store: Store) -> State:
+        self._store, self._tokens = store, OrderedDict()
+        self._schema = store.schema and text_of(store.schema)
         return {
-            "capacity": buffer.capacity,
-            "settings": settings_of(buffer),
-            "layout": self._layout,
-            "origin": self._policy.origin,
-            "highest": self._policy.bounds.high,
+            "capacity": store.capacity,
+            "settings": settings_of(store),
+            "schema": self._schema,
+            "origin": store.origin,
+            "highest": store.bounds.high,
             "top": self._exchange_top(0.0),
         }
 
     def save(self, path: str) -> None:
         if not os.path.isdir(os.path.dirname(path)):
             raise _unseen(path)
-        write_file(self._buffer, path)
+        write_file(ReplayBuffer._over(self._store), path)
 
     def length(self) -> int:
-        return len(self._buffer)
+        return self._store.count()
 
-    def fix_fields(self, layout: str | None) -> str | None:
-        """Adopt `layout` unless there is one already, and return the one in force."""
-        buffer = self._buffer
-        if self._layout is None and layout is not None:
-            self._ring.fix(layout_from(layout, buffer._backend, buffer.capacity))
-            self._layout = layout
-        return self._layout
+    def fix_fields(self, schema: str | None) -> str | None:
+        """Adopt `schema` unless there is one already, and return the one in force."""
+        if self._schema is None and schema is not None:
+            self._store.fix(schema_from(schema, self._store.capacity))
+            self._schema = schema
+        return self._schema
 
     def _exchange_top(self, top: float) -> float:
-        policy = self._policy
-        if policy.prioritized and top > policy.real(TOP):
-            self._buffer.max_priority = top
-        return policy.real(TOP)
+        store = self._store
+        if store.prioritized and top > store.real(TOP):
+            store.set_max_priority(top)
+        return store.real(TOP)
 
     def _total_and_least(self) -> tuple[float, float]:
         """The least positive mass is kept only for `normalize="buffer"`, which alone uses it."""
-        if not self._policy.prioritized:
-            return self._ring.count(), 1.0
-        nodes, meta = self._policy.nodes, self._policy.meta
+        if not self._store.prioritized:
+            return self._store.count(), 1.0
+        nodes, meta = self._store.nodes, self._store.meta
         return nodes.item(root(meta)), nodes.item(root(meta) + meta[LEAST_GAP])
 
-    def extend(self, token: int, top: float, layout: str, rows: Wire, priorities: Wire | None) -> float:
+    def extend(self, token: int, top: float, schema: str, rows: Wire, priorities: Wire | None) -> float:
         """Store packed rows, unless a call with this `token` has stored them already."""
         if token not in self._tokens:
             self._tokens[token] = None
             if len(self._tokens) > _MOST_TOKENS:
                 self._tokens.popitem(last=False)
-            self.fix_fields(layout)
+            self.fix_fields(schema)
             self._exchange_top(top)
-            fields, packed = self._ring.layout, np.frombuffer(rows, np.uint8)
-            new = fields.intake.take(_columns(fields, packed), (len(packed) // fields.width,))
+            new = self._store.intakes.whole.take(
+                _columns(self._store.schema, np.frombuffer(rows, np.uint8)), (None,)
+            )
             given = None if priorities is None else _from_wire(priorities, np.float64)
-            self._ring.append(self._policy, new, given)
+            self._store.append(new, given)
         return self._exchange_top(top)
 
     def update(self, top: float, slots: Wire, stamps: Wire | None, priorities: Wire) -> float:
-        drawn = self._policy.no_stamps if stamps is None else _from_wire(stamps, np.int32)
-        self._policy.update(_from_wire(slots, np.int64), drawn, _from_wire(priorities, np.float64))
+        drawn = self._store.no_stamps if stamps is None else _from_wire(stamps, np.int32)
+        self._store.update(_from_wire(slots, np.int64), drawn, _from_wire(priorities, np.float64))
         return self._exchange_top(top)
 
-    def weigh(self, top: float = 0.0, with_layout: bool = False) -> bytes:
-        """The first round of a sample: return `WEIGHED`, then the layout if it is wanted and known."""
-        layout = (self._layout or "") if with_layout else ""
-        return WEIGHED.pack(self._exchange_top(top), *self._total_and_least()) + layout.encode()
+    def weigh(self, top: float = 0.0, with_schema: bool = False) -> bytes:
+        """The first round of a sample: return `WEIGHED`, then the schema if it is wanted and known."""
+        schema = (self._schema or "") if with_schema else ""
+        return WEIGHED.pack(self._exchange_top(top), *self._total_and_least()) + schema.encode()
 
     def _find(self, points: Wire, total: float) -> np.ndarray:
-        if not self._policy.prioritized:
+        if not self._store.prioritized:
             return _from_wire(points, np.int64)
-        fractions, policy = np.frombuffer(points, np.float64), self._policy
+        fractions, store = np.frombuffer(points, np.float64), self._store
         # A plain product rounds unfairly among denormals.
         targets = fractions * total if total > _DENORMAL else np.array([scale(x, total) for x in fractions])
         slots = np.empty(len(targets), np.int64)
-        policy.backend.kernels.search(policy.nodes, policy.meta, targets, slots)
+        store.backend.kernels.search(store.nodes, store.meta, targets, slots)
         return slots
 
     def draw(self, points: Wire) -> Wire | None:
@@ -188,16 +183,16 @@ class Shard:
 
         Without priorities the points are slots.
         """
-        policy, ring, fields = self._policy, self._ring, self._ring.layout
+        store, fields = self._store, self._store.schema
         total, least = self._total_and_least()
         if total == 0:
             return None
         found = self._find(points, total)
         reply = np.zeros(16 + len(found) * (20 + fields.width), np.uint8)
         sums, slots, masses, stamps, rows = parts_of_draw(reply, len(found))
-        sums[:], slots[:], stamps[:] = (total, least), found, policy.stamps[found]
-        masses[:] = policy.nodes[found] if policy.prioritized else 1
-        leaves = plan_items(fields, found.shape).run(ring.rows, found)
+        sums[:], slots[:], stamps[:] = (total, least), found, store.stamps[found]
+        masses[:] = store.nodes[found] if store.prioritized else 1
+        leaves = store.item_gather(found.shape).run(store.rows, store.heap, found)
         for target, leaf in zip(_columns(fields, rows), leaves, strict=True):
             target[...] = leaf
         return to_wire(reply)

@@ -55,8 +55,8 @@ def keyed_draw_slots(
             indices[j], weights[j], drawn[j] = 0, 0.0, 0
     elif meta[DEPTH]:
         draw_slots(
-            nodes, meta, stamps, key[0], 0, strata, beta[0], count, indices, weights, drawn, status, unread,
-            ticket,
+            nodes, meta, stamps, key[0], 0, strata, 0, beta[0], count, indices, weights, drawn, status,
+            unread, ticket,
         )  # fmt: skip
     else:
         draw_uniform(meta, stamps, key[0], 0, count, indices, weights, drawn, status, unread, ticket)

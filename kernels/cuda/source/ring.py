@@ -2,96 +2,52 @@
 
 from __future__ import annotations
 
-from ...shared.layout import BAD_INDEX, SERIAL
-from ...shared.priority import accepts_update, serial_after
+from ...shared.columns import AT, COLUMN_WORDS, SIZE, START, STEP, STRIDE
+from ...shared.layout import BAD_INDEX
+from ...shared.priority import accepts_update
 from ...shared.ring import level_count, unwritten
 from ...shared.signatures import Bytes, Ints, Ints32, Words
-from ...shared.trajectory import LINE_WORDS, end_episode, follow_line, next_slot, record_step, steps_of
+from ...shared.trajectory import PROBE_WORDS, follow_probe, steps_of
 from ...shared.tree import bad_index
 from ..protocol import CHECK, CLAIM, REJECTED
 from .common import atomic_max, kernel, reject, shifted, thread, threads
 
 
 @kernel
-def record_steps(
-    meta: Ints,
-    marks: Ints,
-    written: Ints,
-    rules: Ints,
-    envs: Ints,
-    width: int,
-    done: Bytes,
-    stride: int,
-    count: int,
-    parts: int,
-    slots: Ints,
-    changes: Ints,
-    most: int,
-    status: Ints,
-    ticket: int,
-) -> None:
-    """Record `count` steps, of each of the `width` `envs` in turn. With no steps, end their episodes.
-
-    `slots` has `parts` runs of `count`: each step's slot, and then that of its final observation, or -1.
-    Each environment has `most` entries of `changes`, padded with -1.
-    """
-    if status[REJECTED]:
-        return
-    for k in range(thread(), width, threads()):
-        env, own, used = envs[k], shifted(changes, k * most), 0
-        stamp = serial_after(meta[SERIAL], 1)
-        if count == 0:
-            used = end_episode(rules, marks, written, env, stamp, own)
-        for j in range(k, count, width):
-            wanted = True
-            for part in range(parts):
-                slot = next_slot(rules, written, env)
-                slots[part * count + j] = slot if wanted else -1
-                if wanted:
-                    ends = done[j * stride] != 0
-                    used += record_step(rules, marks, written, env, ends, stamp, shifted(own, used))
-                    wanted = marks[2 * slot + 1] == 0
-            stamp = serial_after(stamp, 1)
-        for j in range(used, most):
-            own[j] = -1
-
-
-@kernel
 def scatter(
     rows: Bytes,
     row_words: Words,
-    at: int,
-    stride: int,
     source: Bytes,
     source_words: Words,
-    start: int,
-    step: int,
-    size: int,
-    slots: Ints,
+    columns: Ints,
+    total: int,
     count: int,
+    slots: Ints,
     capacity: int,
     status: Ints,
-    ticket: int,
 ) -> None:
-    """Copy `size` bytes of each of `count` items to its slot, unless that is -1.
+    """Copy each of `count` packed rows to its slot, unless that is -1.
 
     With a `capacity`, `slots` is a ring's `written`, and the items go just before its cursor. The two
     arrays come both as bytes and as words, which are copied where everything is aligned.
     """
     if status[REJECTED]:
         return
-    shift = 0 if (at | stride | start | step | size) & 7 else 3
-    units = size >> shift
-    for k in range(thread(), count * units, threads()):
-        j = k // units
-        slot = (slots[0] + capacity - count + j) % capacity if capacity else slots[j]
-        if slot >= 0:
-            target = ((at + slot * stride) >> shift) + k - j * units
-            origin = ((start + j * step) >> shift) + k - j * units
-            if shift:
-                row_words[target] = source_words[origin]
-            else:
-                rows[target] = source[origin]
+    for number in range(total):
+        column = shifted(columns, number * COLUMN_WORDS)
+        at, stride, start, step = column[AT], column[STRIDE], column[START], column[STEP]
+        shift = 0 if (at | stride | start | step | column[SIZE]) & 7 else 3
+        units = column[SIZE] >> shift if stride else 0
+        for k in range(thread(), count * units, threads()):
+            j = k // units
+            slot = (slots[0] + capacity - count + j) % capacity if capacity else slots[j]
+            if slot >= 0:
+                target = ((at + slot * stride) >> shift) + k - j * units
+                origin = ((start + j * step) >> shift) + k - j * units
+                if shift:
+                    row_words[target] = source_words[origin]
+                else:
+                    rows[target] = source[origin]
 
 
 @kernel
@@ -99,8 +55,8 @@ def find_windows(
     marks: Ints,
     written: Ints,
     rules: Ints,
-    lines: Ints,
-    line_count: int,
+    probes: Ints,
+    probe_count: int,
     key: int,
     counter: int,
     indices: Ints,
@@ -111,10 +67,10 @@ def find_windows(
 ) -> None:
     for j in range(thread(), count, threads()):
         steps[j] = steps_of(rules, marks, indices[j])
-    for k in range(thread(), line_count * count, threads()):
+    for k in range(thread(), probe_count * count, threads()):
         number = k // count
-        j, line = k - number * count, shifted(lines, number * LINE_WORDS)
-        follow_line((rules, marks, written), line, j, indices[j], key, counter, (slots, masks))
+        j, probe = k - number * count, shifted(probes, number * PROBE_WORDS)
+        follow_probe((rules, marks, written), probe, j, indices[j], key, counter, (slots, masks))
 
 
 @kernel

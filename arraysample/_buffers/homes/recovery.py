@@ -12,16 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..kernels.cpu import journal
+from ...kernels.cpu import journal
 from .files import bytes_of, map_file
-
-_JOURNALLED = {
-    journal.ROWS: "rows",
-    journal.WRITTEN: "written",
-    journal.STAMPS: "stamps",
-    journal.NODES: "nodes",
-    journal.MARKS: "marks",
-}
 
 
 def _whole(path: Path) -> np.ndarray:
@@ -30,18 +22,19 @@ def _whole(path: Path) -> np.ndarray:
 
 
 def undo(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Put back the bytes in the journal, the latest first. `arrays` has every array but the rows."""
+    """Put back the bytes in the journal, the latest first. `arrays` has those that are mapped."""
     words = _whole(folder / "journal").view(np.int64)
     if len(words) < journal.RECORDS or not words[journal.LENGTH]:
         return
-    arrays = {**arrays, "rows": _whole(folder / "rows")}
+    arrays = {**arrays, "rows": _whole(folder / "rows"), "finals": _whole(folder / "finals")}
+    by_number = {number: arrays[name] for number, name in enumerate(journal.ARRAYS) if name in arrays}
     end = journal.RECORDS + int(words[journal.LENGTH])
     while end != journal.RECORDS:
         if not journal.RECORDS + journal.TRAILER <= end <= len(words):
             raise ValueError("its journal is scrambled")
         number, offset, count = words[end - journal.TRAILER : end].tolist()
         end -= journal.TRAILER + (count + 7) // 8
-        target = bytes_of(arrays.get(_JOURNALLED.get(number, ""), words[:0]))
+        target = bytes_of(by_number.get(number, words[:0]))
         if min(offset, count) < 0 or end < journal.RECORDS or (count and offset + count > len(target)):
             raise ValueError("its journal is scrambled")
         target[offset : offset + count] = bytes_of(words[end:])[:count]

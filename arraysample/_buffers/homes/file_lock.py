@@ -11,10 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from .._process import LOCK_FILES, Lock
+from ..._process import LOCK_FILES, Lock
 
 if hasattr(os, "posix_fallocate"):
     from fcntl import LOCK_EX, LOCK_UN, flock
+
+# The words of a folder's status file: whether the lock is held or a repair is due; whether the fields are
+# fixed; how often a file was added or has grown; and whether a uniform ring has been given a tree.
+BUSY, FIXED, CHANGES, GAPS = range(4)
 
 
 def need_file_locks() -> None:
@@ -61,14 +65,15 @@ class FileLock:
         self._threads, self._path, self._identity = threads, path, os.stat(path)
         self._is_owned: Callable[[], bool] = threads._is_owned  # type: ignore[attr-defined]
         self._held = False
-        self.guard(memoryview(bytearray(1)), _nothing)
+        self.guard(memoryview(bytearray(CHANGES + 1)), _nothing, _nothing)
 
-    def guard(self, busy: memoryview, repair: Callable[[], None]) -> None:
-        """Keep `busy[0]`, which is in shared memory, above 0 while the lock is held.
+    def guard(self, status: memoryview, refresh: Callable[[], None], repair: Callable[[], None]) -> None:
+        """Keep `status[BUSY]`, which is in shared memory, above 0 while the lock is held.
 
-        So whoever finds it set knows that the last holder did not finish, and calls `repair`.
+        So whoever finds it set knows that the last holder did not finish, and calls `repair`. Whoever finds
+        that `status[CHANGES]` has moved calls `refresh` first.
         """
-        self._busy, self._repair = busy, repair
+        self._status, self._refresh, self._repair, self._changes = status, refresh, repair, 0
 
     def _open(self) -> IO[bytes]:
         file = open_lock_file(self._path)
@@ -86,9 +91,13 @@ class FileLock:
             self._threads.acquire()
         if not self._held:  # Also for a signal handler that interrupts this thread's wait.
             flock(self._open() if self._file.closed else self._file, LOCK_EX)
-            if self._busy[0]:
+            status = self._status
+            if status[CHANGES] != self._changes:
+                self._refresh()
+                self._changes = status[CHANGES]
+            if status[BUSY]:
                 self._repair()
-            self._busy[0] = 1
+            status[BUSY] = 1
             self._held = True
 
     @property
@@ -108,13 +117,13 @@ class FileLock:
     def _leave(self, watch: list[object], *exception: object) -> None:
         while self._held:  # A signal handler can take it again just after the system call.
             self._held = False
-            self._busy[0] -= 1
+            self._status[BUSY] -= 1
             flock(self._file, LOCK_UN)
         self._threads.release()
         watch.clear()
 
     def _abandon(self, _: object) -> None:
-        """`busy` stays set, since a repair may not have finished."""
+        """BUSY stays set, since a repair may not have finished."""
         if self._is_owned():
             self._held = False
             if not self._file.closed:

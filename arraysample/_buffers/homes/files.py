@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._devices.file_lock import locked, need_file_locks
-from .._state.container import PathLike, undoing
+from ..._state.container import PathLike, undoing
+from .file_lock import locked, need_file_locks
 
 STATUS = "status"  # The first file of a folder.
 

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import itertools
+import math
 import struct
 from collections.abc import Callable, Sequence
-from functools import partial
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.dtypes import is_extension
-from .fields import Field, Leading, New, cast_on_host
+from .._schema.fields import Field, Leading
+from ..kernels.shared.columns import Column, as_words
 from .pieces import PIECE_BYTES
+from .staged import Staged
 
 _JOINED_BYTES = 1 << 16  # Copying up to this much takes less time than finding the arrays' addresses.
 _MOST_RECIPES = 64
 _ndarray = np.ndarray
 
-# A plan, the number of items, and what to do first to the leaves at some positions.
-_Recipe = tuple[np.ndarray, int, list[tuple[int, Callable[[Any], Any]]]]
+
+class _Recipe(NamedTuple):
+    columns: np.ndarray
+    items: int
+    axes: tuple[int, ...]
+    conversions: list[tuple[int, Callable[[Any], Any]]]  # What to do first to the leaves at some places.
 
 
 def _narrows(field: Field, dtype: np.dtype) -> bool:
@@ -51,80 +57,84 @@ def _key(leaves: Sequence[Any], leading: Leading) -> tuple[Any, ...]:
     return leading, *[(leaf.dtype, leaf.shape) if type(leaf) is _ndarray else type(leaf) for leaf in leaves]
 
 
-class ColumnStager:
+class HostStager:
     """Small values are joined into one `bytes`, by a recipe kept for their types and shapes.
 
     Large ones are read where they lie, so that storing them needs no second copy. If much of them would have
-    to be converted first, they get no plan, and go through `store_in_pieces`.
+    to be converted first, they go in pieces.
     """
 
-    def __init__(self, fields: Sequence[Field], width: int) -> None:
-        self._fields, self._size = fields, sum(field.size for field in fields)
+    def __init__(self, fields: Sequence[Field], columns: Sequence[Column]) -> None:
+        self._fields, self._columns, self._size = fields, columns, sum(field.size for field in fields)
         self._recipes: dict[tuple[Any, ...], _Recipe | None] = {}
 
-    def quick(self, leaves: Sequence[Any], leading: Leading) -> New | None:
+    def quick(self, leaves: Sequence[Any], leading: Leading) -> Staged | None:
+        """Stage leaves like some that were learnt, or return None."""
         recipe = self._recipes.get(_key(leaves, leading))
         if recipe is None:
             return None
-        plan, count, steps = recipe
+        columns, count, axes, conversions = recipe
         parts = leaves
-        if steps:
+        if conversions:
             parts = list(leaves)
             try:
-                for number, prepare in steps:
-                    parts[number] = prepare(parts[number])
+                for place, convert in conversions:
+                    parts[place] = convert(parts[place])
             except (struct.error, OverflowError):  # `stage` finds the words for it.
                 return None
         try:
-            return b"".join(parts), plan, count, self._fields, leaves
+            source = b"".join(parts)
         except TypeError:  # An array is strided, or of a dtype that has no buffer.
             source = b"".join([part if type(part) is bytes else part.tobytes() for part in parts])
-            return source, plan, count, self._fields, leaves
+        return Staged(source, columns, count, axes, self._fields, leaves)
 
-    def stage(self, leaves: Sequence[Any], arrays: Sequence[np.ndarray], leading: Leading, count: int) -> New:
-        if 0 < count * self._size <= _JOINED_BYTES:
+    def learn(self, leaves: Sequence[Any], leading: Leading, axes: tuple[int, ...]) -> None:
+        """Note that leaves of these types and shapes conform."""
+        count = math.prod(axes)
+        if 0 < count * self._size <= _JOINED_BYTES and (key := _key(leaves, leading)) not in self._recipes:
             if len(self._recipes) > _MOST_RECIPES:
                 self._recipes = {}
-            for given in (leaves, arrays):
-                if (key := _key(given, leading)) not in self._recipes:
-                    self._recipes[key] = self._recipe(given, count)
-            if new := self.quick(arrays, leading):
-                return new
-        if leading and count * self._size > PIECE_BYTES:
-            pairs = zip(self._fields, arrays, strict=True)
-            if (
-                count * sum(f.size for f, array in pairs if not _lies_ready(f, array, len(leading)))
-                > PIECE_BYTES
-            ):
-                return b"", None, count, self._fields, arrays
-        plan, kept = [], []
-        for field, array in zip(self._fields, arrays, strict=True):
+            self._recipes[key] = self._recipe(leaves, count, axes)
+
+    def stage(self, arrays: Sequence[np.ndarray], leading: Leading, axes: tuple[int, ...]) -> Staged:
+        """Stage what `conform` returned."""
+        self.learn(arrays, leading, axes)
+        if new := self.quick(arrays, leading):
+            return new
+        count, pairs = math.prod(axes), list(zip(self._fields, arrays, strict=True))
+        if axes and count * self._size > PIECE_BYTES:
+            unready = sum(field.size for field, array in pairs if not _lies_ready(field, array, len(axes)))
+            if count * unready > PIECE_BYTES:
+                return Staged(self._columns, None, count, axes, self._fields, arrays)
+        columns, kept = [], []
+        for column, (field, array) in zip(self._columns, pairs, strict=True):
             narrow = _narrows(field, array.dtype)
-            items = (array if narrow else cast_on_host(field, array)).reshape(count, *field.shape)
+            items = (array if narrow else field.cast(array)).reshape(count, *field.shape)
             if not items[:1].flags.c_contiguous:
                 items = np.ascontiguousarray(items)
-            plan.append((field.at, field.stride, field.size, items.ctypes.data, items.strides[0], narrow))
+            columns.append(column._replace(start=items.ctypes.data, step=items.strides[0], narrow=narrow))
             kept.append(items)
         # The arrays come first, to name a value in an error. The others only have to outlive the kernel.
-        return b"", np.array(plan, np.int64).reshape(-1, 6), count, self._fields, [*arrays, *kept]
+        return Staged(b"", as_words(columns), count, axes, self._fields, [*arrays, *kept])
 
-    def _recipe(self, leaves: Sequence[Any], count: int) -> _Recipe | None:
-        plan, steps, start = [], [], 0
-        for number, (field, leaf) in enumerate(zip(self._fields, leaves, strict=True)):
-            prepare: Callable[[Any], Any] | None = None
+    def _recipe(self, leaves: Sequence[Any], count: int, axes: tuple[int, ...]) -> _Recipe | None:
+        columns, conversions, start = [], [], 0
+        for place, (field, leaf) in enumerate(zip(self._fields, leaves, strict=True)):
+            convert: Callable[[Any], Any] | None = None
             narrow = type(leaf) is _ndarray and _narrows(field, leaf.dtype)
             if type(leaf) is not _ndarray:
-                prepare = _number_packer(field, type(leaf))
-                if prepare is None:
+                convert = _number_packer(field, type(leaf))
+                if convert is None:
                     return None
             elif leaf.dtype.kind == "O":  # What it holds may differ from call to call.
                 return None
             elif leaf.dtype != field.dtype and not narrow:
-                safe = {leaf.dtype.kind, field.dtype.kind} <= set("biuf") and np.can_cast(
-                    leaf.dtype, field.dtype
-                )
-                prepare = methodcaller("astype", field.dtype) if safe else partial(cast_on_host, field)
-            steps += [(number, prepare)] if prepare else []
-            plan.append((field.at, field.stride, field.size, start, field.size << narrow, narrow))
+                is_real = {leaf.dtype.kind, field.dtype.kind} <= set("biuf")
+                is_safe = is_real and np.can_cast(leaf.dtype, field.dtype)
+                convert = methodcaller("astype", field.dtype) if is_safe else field.cast
+            conversions += [(place, convert)] if convert else []
+            columns.append(
+                self._columns[place]._replace(start=start, step=field.size << narrow, narrow=narrow)
+            )
             start += count * field.size << narrow
-        return np.array(plan, np.int64), count, steps
+        return _Recipe(as_words(columns), count, axes, conversions)

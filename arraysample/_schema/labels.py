@@ -1,16 +1,16 @@
-"""Tables that are stored as matrices. Only their labels say which column is which."""
+"""Frames that are stored as matrices. Only their labels say which column is which."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from .._arrays.frameworks import ArrayLike
-from .._devices.fields import Field
 from .._nesting.containers import frame_columns, is_pandas
+from .fields import Field
 
 
 def _labels(leaf: ArrayLike) -> list[object] | None:
-    """Return the labels along the last axis of a table or a series. Arrow's `columns` are its data."""
+    """Return the labels along the last axis of a frame or a series. Arrow's `columns` are its data."""
     if is_pandas(leaf, "Series"):
         return list(leaf.index)
     labels = getattr(leaf, "column_names", getattr(leaf, "columns", None))
@@ -27,11 +27,11 @@ def first_labels(leaf: ArrayLike) -> tuple[str, ...]:
     return () if is_stretch else tuple(map(str, labels))
 
 
-def check_table(field: Field, leaf: ArrayLike) -> None:
-    """Refuse a table, or a list of its rows, whose columns a field with labels would mix up or round."""
+def check_labels(field: Field, leaf: ArrayLike) -> None:
+    """Refuse a frame, or a list of its rows, whose columns a field with labels would mix up or round."""
     if isinstance(leaf, (list, tuple)):
         for member in leaf:
-            check_table(field, member)
+            check_labels(field, member)
     labels = _labels(leaf)
     if labels is not None and tuple(map(str, labels)) != field.labels:
         raise ValueError(
