@@ -4,6 +4,7 @@ from . import _released
 from ._arrays.dynamo import keep_eager as _keep_eager
 from ._arrays.interop import convert
 from ._batching.bins import Bins
+from ._batching.by_length import batches_by_length
 from ._batching.collate.api import collate, collate_timesteps
 from ._batching.collate.inverse import decollate
 from ._batching.packer import Packer
@@ -44,6 +45,7 @@ __all__ = [
     "SumTree",
     "TrajectoryBuffer",
     "attach",
+    "batches_by_length",
     "choice",
     "collate",
     "collate_timesteps",

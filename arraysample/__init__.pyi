@@ -13,6 +13,7 @@ from ._arrays.frameworks import ArrayLike
 from ._arrays.frameworks import Framework
 from ._arrays.interop import convert as convert
 from ._batching.bins import Bins as _Bins
+from ._batching.by_length import batches_by_length as batches_by_length
 from ._batching.collate.api import collate as collate
 from ._batching.collate.api import collate_timesteps as collate_timesteps
 from ._batching.collate.inverse import decollate as decollate
@@ -43,7 +44,7 @@ from ._samplers.trees import SumTree as _SumTree
 from ._state.container import PathLike
 from ._state.stream import Seed
 
-__all__ = ['AliasSampler', 'Batch', 'Bins', 'Draw', 'GraphSampler', 'MaxTree', 'MinTree', 'Mixture', 'NegativeSampler', 'Packed', 'Packer', 'Padded', 'PrioritizedSampler', 'ReplayBuffer', 'RowSampler', 'Sequences', 'Subgraph', 'SubgraphSampler', 'SumTree', 'TrajectoryBuffer', 'attach', 'choice', 'collate', 'collate_timesteps', 'convert', 'decollate', 'load', 'save']
+__all__ = ['AliasSampler', 'Batch', 'Bins', 'Draw', 'GraphSampler', 'MaxTree', 'MinTree', 'Mixture', 'NegativeSampler', 'Packed', 'Packer', 'Padded', 'PrioritizedSampler', 'ReplayBuffer', 'RowSampler', 'Sequences', 'Subgraph', 'SubgraphSampler', 'SumTree', 'TrajectoryBuffer', 'attach', 'batches_by_length', 'choice', 'collate', 'collate_timesteps', 'convert', 'decollate', 'load', 'save']
 __version__: str
 
 class _SupportsDLPack(Protocol):

@@ -91,15 +91,29 @@ def race_collate(items: list[Any], **effort: Any) -> dict[str, float]:
     return race(entrants, **effort)
 
 
-def race_seq2seq(items: list[dict[str, list[int]]]) -> dict[str, float]:
+def print_collators() -> None:
+    """Each side gives the same tensors. Ours also checks its input, and makes a packed row's `use_cache`."""
+    import transformers
     from tokenizers import Tokenizer, models
-    from transformers import DataCollatorForSeq2Seq, PreTrainedTokenizerFast
+
+    from arraysample.integrations.transformers import Collator
 
     backend = Tokenizer(models.WordLevel({"<pad>": 0}, "<pad>"))
-    theirs = DataCollatorForSeq2Seq(PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>"))
-    ours = partial(collate_to_torch, pad=PAD, masks=False)
-    torch.testing.assert_close(ours(items), dict(theirs(items)), rtol=0, atol=0)
-    return race({"ours": partial(ours, items), "DataCollatorForSeq2Seq": partial(theirs, items)})
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>")
+    model = transformers.AutoModelForCausalLM.from_config(transformers.GPT2Config(n_embd=12, n_layer=1))
+    padding = transformers.DataCollatorForSeq2Seq(tokenizer)
+    flattening = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    works = [
+        ("pad with `collate`", partial(collate_to_torch, pad=PAD, masks=False), padding, 2.5),
+        ("pad with `Collator`", Collator(tokenizer), padding, 4),
+        ("pack with `Collator`", Collator(tokenizer, model, packed=True), flattening, 1),
+    ]
+    for (work, ours, theirs, target), (shortest, longest) in product(works, ((8, 32), (32, 512))):
+        items = tokenized(32, shortest, longest)
+        expected, batch = dict(theirs(items)), ours(items)
+        torch.testing.assert_close({name: batch[name] for name in expected}, expected, rtol=0, atol=0)
+        times = race({"ours": partial(ours, items), type(theirs).__name__: partial(theirs, items)})
+        print_row(f"{work} 32 tokenized items of {shortest} to {longest} tokens", times, target)
 
 
 def race_images() -> dict[str, float]:
@@ -209,9 +223,7 @@ def main() -> None:
     print_row("the same with torch tensors as leaves", race_collate(transitions(BATCH, torch.tensor)), LEVEL)
     print_row(f"collate {BATCH} dicts of a 4×84×84 uint8 image and an int", race_collate(images(BATCH)), 1)
     print_loaders()
-    for shortest, longest in ((8, 32), (32, 512)):
-        times = race_seq2seq(tokenized(32, shortest, longest))
-        print_row(f"pad 32 tokenized items of {shortest} to {longest} tokens", times, 2.5)
+    print_collators()
     print_row("pad 16 float32 images of 3×H×W, 200 to 300 a side", race_images())
     print_row(f"{BATCH} {label}, nested lists to a PackedSequence", race_packing(dialogues), 10)
     print_tensors()

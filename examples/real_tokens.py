@@ -17,8 +17,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
-from arraysample import Packer, collate
-from arraysample.integrations.torch import TokenBatchSampler
+from arraysample import Packer, batches_by_length, collate
 from examples.dialogue_gru import FORM, read_dialogues
 
 PADDING = -1  # No word has this number.
@@ -32,7 +31,7 @@ def loaders(texts: list[list[int]], width: int, batch_size: int) -> dict[str, Da
         packer.sequences("token", per="text"),
     )
     bins = sequences.bins(width)
-    by_length = TokenBatchSampler(sequences.lengths, max_tokens=batch_size * width)
+    by_length = batches_by_length(sequences.lengths, max_tokens=batch_size * width)
 
     def pack(indices: list[int]) -> dict[str, torch.Tensor]:
         return {"input_ids": bins[indices].pack(tokens, PADDING)}

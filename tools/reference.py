@@ -22,6 +22,7 @@ MODULES = {
     "arraysample.integrations.ray": ("ray",),
     "arraysample.integrations.sb3": ("stable_baselines3",),
     "arraysample.integrations.torchrl": ("torchrl",),
+    "arraysample.integrations.transformers": ("torch", "transformers"),
 }
 
 _INTRODUCTION = """\

@@ -63,7 +63,7 @@ class Bins:
 
     def __init__(self, lengths: ArrayLike, width: Integer, split: bool = False) -> None:
         lengths = checked_lengths(lengths, "lengths", copy=False)
-        self._layout = _fitted(lengths, item_count(width, "width"), split)
+        self._layout = fitted(lengths, item_count(width, "width"), split)
 
     def __len__(self) -> int:
         """Return the number of bins."""
@@ -179,7 +179,7 @@ class Bins:
         return spread(rows, padding_mask(filled, layout.width), value, "value")
 
 
-def _fitted(lengths: np.ndarray, width: int, split: bool) -> _Layout:
+def fitted(lengths: np.ndarray, width: int, split: bool) -> _Layout:
     longest = int(lengths.max(initial=0))
     if longest > width and not split:
         raise ValueError(

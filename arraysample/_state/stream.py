@@ -29,6 +29,14 @@ def _key_of(sequence: np.random.SeedSequence) -> int:
     return int(sequence.generate_state(1, np.uint64).view(np.int64)[0])
 
 
+def key_of_seed(seed: Seed) -> int:
+    return _key_of(seed_sequence(seed))
+
+
+def epoch_seed(key: int, epoch: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(key % 2**64, spawn_key=(epoch,))
+
+
 class Stream:
     """`words` is the kernels' `stream`, which they move. It is used under its owner's lock.
 
@@ -44,7 +52,7 @@ class Stream:
 
     @classmethod
     def from_seed(cls, seed: Seed) -> Stream:
-        return cls(np.array([_key_of(seed_sequence(seed)), 0], np.int64), seed is not None)
+        return cls(np.array([key_of_seed(seed), 0], np.int64), seed is not None)
 
     def restart(self, other: Stream) -> None:
         """Take another's place in the same memory, which compiled code and other processes may hold."""

@@ -13,11 +13,12 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
+from numpy.random import SeedSequence
 from torch import distributed
 
 from .._checks.arguments import Integer, whole_number
 from .._process import loader_worker
-from .._state.stream import Seed, Stream
+from .._state.stream import Seed, epoch_seed, key_of_seed
 from ._hosts import Host
 
 Entry = TypeVar("Entry")  # What an epoch is made of: an index, or a batch of them.
@@ -49,11 +50,15 @@ class Progress:
     position: int = 0
     parts: int = 0  # As in `_Share`, and 0 until the epoch has begun.
     loaded: bool = False  # Whether the key is a state's, whatever the sampler's seed was.
+    unjittered: bool = False  # Whether it finishes an epoch that a state without jitter had begun.
     chosen_by: str = ""  # "set_epoch" or "state", unless this is merely the epoch after the last.
     early: bool = False  # Whether it began before its `set_epoch`, so that the host may begin it again.
     begun: bool = False
     ended: bool = False
     reached: Callable[[], int | None] | None = None  # The loop's position, while a loader has read ahead.
+
+    def seed(self) -> SeedSequence:
+        return epoch_seed(self.key or 0, self.epoch)
 
     def start_of(self, epoch: int) -> Progress:
         return Progress(self.key, epoch, loaded=self.loaded)
@@ -84,10 +89,6 @@ class Progress:
         return replace(self, position=0)
 
 
-def _key_of(seed: Seed) -> int:
-    return int(Stream.from_seed(seed).words[0])
-
-
 def _process_ranks() -> tuple[int, int] | None:
     running = distributed.is_available() and distributed.is_initialized()
     return (distributed.get_rank(), distributed.get_world_size()) if running else None
@@ -97,6 +98,8 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
     """A sampler whose every epoch is a function of the seed and the epoch's number."""
 
     _BATCHES: ClassVar[bool] = False  # Whether an entry is a batch.
+    _CONTINUES: ClassVar[bool] = False  # Whether an epoch goes on where the one before it stopped.
+    _FORMAT_1: ClassVar[dict[str, int]] = {}  # The settings that a state of that format implies.
     _follows_group = False  # Whether the ranks were left to their defaults, and so may yet change.
     _seeding = "given"  # Or "torch", or "fresh".
 
@@ -111,7 +114,7 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
         self._rank = whole_number(own if rank is None else rank, "rank", most=self._world_size - 1)
         self._follows_group = rank is None and world_size is None
         self._seeding = "torch" if seed is Default.SEED else "fresh" if seed is None else "given"
-        self._progress = Progress(None if seed is Default.SEED else _key_of(seed))
+        self._progress = Progress(None if seed is Default.SEED else key_of_seed(seed))
         if seed is None:
             self._key(self._progress, Host())
 
@@ -123,8 +126,8 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
         """Return a rank's entry from each group of an epoch. `groups` has the first position of each."""
         raise NotImplementedError
 
-    def _settings(self, parts: int) -> dict[str, int]:
-        """Return what must be the same for an epoch to resume part way."""
+    def _settings(self, place: Progress) -> dict[str, int]:
+        """Return what must be the same for an epoch to resume at this place."""
         raise NotImplementedError
 
     def __len__(self) -> int:
@@ -170,9 +173,9 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
             ValueError: The state is of another class, or cannot be resumed with these arguments.
         """
         parts = self._share(Host()).parts
-        settings, full = self._settings(parts), dict(state)
+        settings, full = self._settings(Progress(None, parts=parts)), dict(state)
         if state.get("format") == 1:
-            full = {**settings, "offset": 0, **state, "format": _FORMAT}
+            full = {**settings, **self._FORMAT_1, "offset": 0, **state, "format": _FORMAT}
         keys = {"format", "seed", "epoch", "yielded", "offset", "world_size", *settings}
         if set(full) != keys or full["format"] != _FORMAT:
             raise ValueError(
@@ -182,10 +185,12 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
         key, epoch = whole_number(full["seed"], "seed", -(2**63)), whole_number(full["epoch"], "epoch")
         theirs = whole_number(full["world_size"], "world_size", 1)
         position = whole_number(full["yielded"], "yielded") * theirs + whole_number(full["offset"], "offset")
-        if position:
-            _check_same(full, settings)
+        progress = Progress(key, epoch, position, theirs, loaded=True, chosen_by="state")
+        progress.unjittered = bool(position) and full.get("jitter_millionths") == 0
+        if position or (epoch and self._CONTINUES):
+            _check_same(full, self._settings(replace(progress, parts=parts)))
         whole_number(position, "The state's place in its epoch", most=self._count(parts))
-        self._progress = Progress(key, epoch, position, theirs, loaded=True, chosen_by="state")
+        self._progress = progress
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The default would go by `__class__`."""
@@ -230,17 +235,17 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
                 "seed is None, so the ranks would split different draws. Pass them the same seed."
             )
         if seeding == "torch" and (divided or (_process_ranks() or (0, 1))[1] > 1):
-            return _key_of(0)
+            return key_of_seed(0)
         if self._progress.key is None:
-            self._progress.key = _key_of(torch.initial_seed())
+            self._progress.key = key_of_seed(torch.initial_seed())
         return self._progress.key if progress.key is None else progress.key
 
     def _state_of(self, progress: Progress) -> dict[str, int]:
         host = Host()
-        parts = progress.parts or self._share(host).parts
-        yielded, offset = divmod(progress.position, parts)
-        place = {"epoch": progress.epoch, "yielded": yielded, "offset": offset, "world_size": parts}
-        return {"format": _FORMAT, "seed": self._key(progress, host), **place, **self._settings(parts)}
+        progress = replace(progress, parts=progress.parts or self._share(host).parts)
+        yielded, offset = divmod(progress.position, progress.parts)
+        place = {"epoch": progress.epoch, "yielded": yielded, "offset": offset, "world_size": progress.parts}
+        return {"format": _FORMAT, "seed": self._key(progress, host), **place, **self._settings(progress)}
 
     def _start(self, host: Host) -> Progress:
         """Return where an iteration starts, given what its host has not been able to say."""
@@ -265,7 +270,7 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
         if progress.ended and start.chosen_by != "set_epoch":
             return
         if begin := start.position:
-            _check_same(self._settings(start.parts), self._settings(parts))
+            _check_same(self._settings(start), self._settings(replace(start, parts=parts)))
         start = replace(start, key=self._key(start, host), parts=parts)
         entries = self._entries(start, range(begin, self._count(parts) - step + 1, step), rank)
         first = list(itertools.islice(entries, 1))
@@ -286,8 +291,8 @@ def _check_same(theirs: Mapping[str, int], settings: Mapping[str, int]) -> None:
     for name, own in settings.items():
         if theirs[name] != own:
             raise ValueError(
-                f"The state is part way through an epoch with {name}={theirs[name]}, not {own}. Use "
-                "set_epoch to begin an epoch instead."
+                f"The state is part way through an epoch with {name}={theirs[name]}, not {own}. Build the "
+                "sampler as it was, or use set_epoch to begin an epoch instead."
             )
 
 

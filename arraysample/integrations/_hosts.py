@@ -98,25 +98,38 @@ class Host:
             wrapper.set_epoch(epoch)
         return epoch
 
-    def handed_over(self) -> Callable[[], int | None] | None:
-        """Return a function that counts the entries that the loop has got, while the loader holds others."""
-        prepared, width, skipped = self._find(_PREPARED, "__iter__"), 1, 0
+    def step_entries(self) -> int:
+        """Return how many entries in a row one step takes over all ranks, if the host divides them, or 1."""
+        return self._batching()[0] * self._batches_a_step() if (self.parts() or 1) > 1 else 1
+
+    def _batches_a_step(self) -> int:
+        joins = self.dispatches() and not self._find("DataLoaderDispatcher").split_batches
+        return (self.parts() or 1) if joins else 1
+
+    def _batching(self) -> tuple[int, int, Any]:
+        """Return the entries that a batch uses up, the batches skipped, and the iterator that takes them."""
+        width, skipped = 1, 0
         for _, owner in self._calls:
             if _is(owner, "SkipBatchSampler"):
                 skipped += owner.skip_batches
             elif _is(owner, "BatchSamplerShard"):
                 width *= 1 if owner.split_batches else owner.num_processes
-            elif _is(owner, "BatchSampler"):
+            elif _is(owner, "BatchSampler _BatchSamplerIterator"):  # The second is torchdata's.
                 width *= owner.batch_size
             else:
                 break
+        return width, skipped, owner
+
+    def handed_over(self) -> Callable[[], int | None] | None:
+        """Return a function that counts the entries that the loop has got, while the loader holds others."""
+        prepared, (width, skipped, owner) = self._find(_PREPARED, "__iter__"), self._batching()
         if not _is(owner, "_SingleProcessDataLoaderIter _MultiProcessingDataLoaderIter"):
             return None
         counters = vars(owner)  # Holding the iterator itself would keep its workers alive.
-        ahead = self.parts() if self.dispatches() and not prepared.split_batches else 1
+        ahead = self._batches_a_step()
 
         def count() -> int | None:
-            held = 0 if prepared is None or prepared.end_of_dataloader else ahead or 1
+            held = 0 if prepared is None or prepared.end_of_dataloader else ahead
             if not held and counters.get("_send_idx") == counters.get("_rcvd_idx"):
                 return None
             return (skipped + max(counters["_num_yielded"] - held, 0)) * width

@@ -1,24 +1,27 @@
-"""Samplers for torch's DataLoader: indices by weight, and batches by length."""
+"""Samplers for torch's DataLoader: indices by weight or from a mixture, and batches by length."""
 
 from __future__ import annotations
 
 import itertools
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .._arrays.frameworks import ArrayLike
-from .._arrays.segments import longest_first
-from .._batching.lengths import checked_lengths
-from .._checks.arguments import Integer, item_count, whole_number
+from .._arrays.segments import offsets_of
+from .._batching.by_length import Batcher
+from .._checks.arguments import MAX_ITEMS, Integer, whole_number
 from .._samplers.alias import AliasSampler, draws_at, weight_vector
+from .._samplers.mixture import Mixture
 from .._samplers.trees import SumTree
 from .._state.stream import Seed
+from ..kernels.shared.philox import philox
 from ._epochs import Default, EpochSampler, Progress
+from ._hosts import Host
 
-__all__ = ["TokenBatchSampler", "WeightedSampler"]
+__all__ = ["MixtureSampler", "TokenBatchSampler", "WeightedSampler"]
 
 _CHUNK = 2**16  # How many indices are drawn at a time, over all ranks.
 
@@ -74,18 +77,16 @@ class WeightedSampler(EpochSampler[int]):
         return self._num_samples
 
     def _entries(self, start: Progress, groups: range, rank: int) -> Iterator[int]:
-        source, seed, step = self._source, _epoch_seed(start), groups.step
+        source, seed, step = self._source, start.seed(), groups.step
         # A memoryview makes each Python integer only when it is reached.
         if isinstance(source, SumTree):
             source.reseed(seed)
             drawn = source.sample(self._num_samples, replace=False)
             return iter(drawn[groups.start + rank :: step][: len(groups)].data)
-        size = max(_CHUNK // step, 1)
-        chunks = (groups[at : at + size] for at in range(0, len(groups), size))
-        draws = (draws_at(source, seed, chunk.start, len(chunk) * step) for chunk in chunks)
+        draws = (draws_at(source, seed, chunk.start, len(chunk) * step) for chunk in _chunks(groups))
         return itertools.chain.from_iterable(drawn[rank::step].data for drawn in draws)
 
-    def _settings(self, parts: int) -> dict[str, int]:
+    def _settings(self, place: Progress) -> dict[str, int]:
         replacement = int(isinstance(self._source, AliasSampler))
         return {
             "num_samples": self._num_samples,
@@ -94,12 +95,76 @@ class WeightedSampler(EpochSampler[int]):
         }
 
 
+class MixtureSampler(EpochSampler[int]):
+    """A `Mixture` as indices into the `ConcatDataset` of its sources, in constant memory.
+
+    Epoch e is the `num_samples` positions from `e * num_samples` on. Each step's positions go round the ranks
+    from a random start, so that every rank has the mixture's shares. Each iteration is the next epoch, unless
+    `set_epoch` says otherwise. The defaults also serve under Accelerate, `Trainer` and Lightning.
+
+    >>> sorted(MixtureSampler(Mixture([2, 3]), num_samples=5))
+    [0, 1, 2, 3, 4]
+
+    Args:
+        mixture: Decides the order, and must be the same on every rank. A state also resumes beside a mixture
+            that was reweighted from the state's position or later.
+        num_samples: The indices in an epoch, over all ranks. A rank gets `num_samples // world_size`.
+        rank: This process's number. The default is `torch.distributed`'s, or else 0.
+        world_size: The number of processes. The default is `torch.distributed`'s, or else 1.
+
+    Raises:
+        TypeError: `mixture` is no `Mixture`.
+    """
+
+    _CONTINUES = True
+
+    def __init__(
+        self,
+        mixture: Mixture,
+        num_samples: Integer,
+        *,
+        rank: Integer | None = None,
+        world_size: Integer | None = None,
+    ) -> None:
+        if not isinstance(mixture, Mixture):
+            raise TypeError(f"mixture is of type {type(mixture).__name__}. Pass a Mixture(sizes, weights).")
+        super().__init__(0, rank, world_size)
+        self._num_samples = whole_number(num_samples, "num_samples", most=2**62)
+        self._mixture = Mixture([1])  # A copy on the CPU, whose results are NumPy's.
+        self._mixture.load_state_dict(state := mixture.state_dict())
+        self._checksum = zlib.crc32(mixture.sizes.astype("<i8").data, zlib.crc32(state["key"].encode()))
+
+    def _count(self, parts: int) -> int:
+        return self._num_samples
+
+    def _entries(self, start: Progress, groups: range, rank: int) -> Iterator[int]:
+        first = whole_number(start.epoch * self._num_samples, "The epoch's first position", most=2**62)
+        width, offsets = groups.step * Host().step_entries(), offsets_of(self._mixture.sizes)
+
+        def indices(chunk: range) -> memoryview:
+            places = np.arange(chunk.start + rank, chunk.stop, chunk.step)
+            if width > 1:
+                # Sources come up at regular intervals, so plain striding could give one rank all of one.
+                within = (places - groups.start) % width
+                begins: Any = places - within
+                sizes = np.minimum(width, self._num_samples - begins)
+                turns = (philox(0, first + begins, begins)[0] >> 1).astype(np.int64) % sizes
+                places = begins + (within + turns) % sizes
+            sources, items = self._mixture[first + places]
+            return (offsets[sources] + items).data
+
+        return itertools.chain.from_iterable(map(indices, _chunks(groups)))
+
+    def _settings(self, place: Progress) -> dict[str, int]:
+        counts = self._mixture.counts(place.epoch * self._num_samples + place.position).astype("<i8")
+        return {"num_samples": self._num_samples, "mixture_checksum": zlib.crc32(counts.data, self._checksum)}
+
+
 class TokenBatchSampler(EpochSampler[list[int]]):
-    """A `batch_sampler` that puts items of like length together, so that little of a batch is padding.
+    """A `batch_sampler` whose epochs are those of `batches_by_length`, divided among the ranks.
 
     An epoch holds each index exactly once over all ranks, and every rank and epoch has the same number of
-    batches. The order of the batches, and of equally long items, is shuffled anew for each epoch. Each
-    iteration is the next epoch, unless `set_epoch` says otherwise.
+    batches. Each iteration is the next epoch, unless `set_epoch` says otherwise.
 
     The defaults also serve under Accelerate and Hugging Face's `Trainer`. Lightning refuses any batch
     sampler on several processes, unless its `Trainer` has `use_distributed_sampler=False`.
@@ -108,45 +173,61 @@ class TokenBatchSampler(EpochSampler[list[int]]):
     [[1, 3], [2, 0, 4]]
 
     Args:
-        lengths: The number of tokens in each item of the dataset, `[N]`.
-        max_tokens: The most that a batch's number of items times its greatest length may be.
+        lengths: The number of tokens in each item, `[N]`, or in each of its k fields, `[N, k]`.
+        max_tokens: The most that a batch may cost: its items times its greatest length.
+        multiple: What a padded batch's lengths are rounded up to a multiple of, 1 by default.
+        max_items: The most items in a batch. By default there is no limit.
+        packed: Whether a batch costs the sum of its lengths instead. Not by default.
+        jitter: An item sorts as if up to this share longer, 0.05 by default, so that its companions change.
+        shuffle: Whether each epoch has an order of its own, the default. If not, the longest come first.
         seed: Decides every epoch's order, on which `torch.manual_seed` has no effect. It is 0 by default, and
             must be the same on every rank. None takes a fresh one, in a single process only.
         rank: This process's number. The default is `torch.distributed`'s, or else 0.
         world_size: The number of processes. The default is `torch.distributed`'s, or else 1.
 
     Raises:
-        ValueError: An item is longer than `max_tokens`, or there are too few items to give every rank the
+        ValueError: An item costs more than `max_tokens`, or there are too few items to give every rank the
             same number of batches.
     """
 
     _BATCHES = True
+    _FORMAT_1: ClassVar = {
+        "multiple": 1,
+        "max_items": MAX_ITEMS,
+        "packed": 0,
+        "jitter_millionths": 0,
+        "shuffle": 1,
+    }
 
     def __init__(
         self,
         lengths: ArrayLike,
         max_tokens: Integer,
         *,
+        multiple: Integer = 1,
+        max_items: Integer | None = None,
+        packed: bool = False,
+        jitter: float = 0.05,
+        shuffle: bool = True,
         seed: Seed = 0,
         rank: Integer | None = None,
         world_size: Integer | None = None,
     ) -> None:
         super().__init__(seed, rank, world_size)
-        self._max_tokens = item_count(max_tokens, "max_tokens")
-        self._lengths = lengths = checked_lengths(lengths, "lengths", any_total=True)
-        if lengths.max(initial=0) > self._max_tokens:
-            index = lengths.argmax()
-            raise ValueError(
-                f"lengths[{index}] is {lengths[index]} but max_tokens is {self._max_tokens}. Raise "
-                "max_tokens, or shorten or leave out such items."
-            )
-        self._checksum = zlib.crc32(lengths.astype("<i8").data)
-        self._sizes = _batch_sizes(np.sort(lengths)[::-1], self._max_tokens)
+        self._batcher = Batcher(lengths, max_tokens, multiple, max_items, packed, jitter, shuffle)
+        self._checksum = zlib.crc32(self._batcher.lengths.astype("<i8").tobytes())
         self._count(self._world_size)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_batcher": self._batcher.arguments()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        sizes = _batch_sizes(np.sort(state["_lengths"])[::-1], state["_max_tokens"])
-        super().__setstate__({"_sizes": sizes, **state})
+        super().__setstate__(state)
+        if "_batcher" in state:
+            self._batcher = Batcher(**state["_batcher"])
+        else:  # Format 1.
+            lengths, max_tokens, _ = map(self.__dict__.pop, ("_lengths", "_max_tokens", "_bounds"))
+            self._batcher = Batcher(lengths, max_tokens, 1, None, False, 0, True)
 
     @property
     def sampler(self) -> TokenBatchSampler:
@@ -154,52 +235,28 @@ class TokenBatchSampler(EpochSampler[list[int]]):
         return self
 
     def _count(self, parts: int) -> int:
-        return len(_evened_out(list(self._sizes), parts))
+        return len(self._batcher.cuts(parts).bounds) - 1
 
     def _entries(self, start: Progress, groups: range, rank: int) -> Iterator[list[int]]:
-        bounds = np.cumsum([0, *_evened_out(list(self._sizes), start.parts)])
-        # NumPy keeps a bit generator's stream across its versions, but not that of `Generator.permutation`.
-        bits = np.random.Philox(_epoch_seed(start))
-        shuffled, batches = (
-            np.argsort(bits.random_raw(count), kind="stable")
-            for count in (len(self._lengths), len(bounds) - 1)
-        )
-        items = shuffled[longest_first(self._lengths[shuffled])]
-        own = (batches[group + rank] for group in groups)
-        return (items[bounds[batch] : bounds[batch + 1]].tolist() for batch in own)
+        cuts = self._batcher.cuts(start.parts, jittered=not start.unjittered)
+        own = slice(groups.start + rank, None, groups.step)
+        return map(np.ndarray.tolist, self._batcher.batches(cuts, start.seed(), own))
 
-    def _settings(self, parts: int) -> dict[str, int]:
-        return {"lengths_checksum": self._checksum, "max_tokens": self._max_tokens, "world_size": parts}
+    def _settings(self, place: Progress) -> dict[str, int]:
+        batcher, names = self._batcher, ("max_tokens", "multiple", "max_items", "packed", "shuffle")
+        return {
+            "lengths_checksum": self._checksum,
+            **{name: int(getattr(batcher, name)) for name in names},
+            "jitter_millionths": 0 if place.unjittered else batcher.jitter,
+            "world_size": place.parts,
+        }
 
 
-def _epoch_seed(start: Progress) -> np.random.SeedSequence:
-    return np.random.SeedSequence((start.key or 0) % 2**64, spawn_key=(start.epoch,))
+def _chunks(groups: range) -> Iterator[range]:
+    size = max(_CHUNK // groups.step, 1)
+    return (groups[at : at + size] for at in range(0, len(groups), size))
 
 
 def _weights_checksum(source: AliasSampler | SumTree) -> int:
     weights = source.state_dict()["leaves" if isinstance(source, SumTree) else "weights"]
     return zlib.crc32(weights.astype("<f8", copy=False).data)
-
-
-def _batch_sizes(falling_lengths: np.ndarray, max_tokens: int) -> list[int]:
-    """Fill each batch as far as its first item allows, which gives the fewest batches."""
-    sizes, start, count = [], 0, len(falling_lengths)
-    while start < count:
-        longest = int(falling_lengths[start])
-        sizes.append(min(max_tokens // longest if longest else count, count - start))
-        start += sizes[-1]
-    return sizes
-
-
-def _evened_out(sizes: list[int], world_size: int) -> list[int]:
-    """Halve the batch with the most items until the ranks can share the batches equally."""
-    missing = -len(sizes) % world_size
-    if len(sizes) + missing > sum(sizes):
-        raise ValueError(
-            f"{sum(sizes)} items cannot make {len(sizes) + missing} batches, the fewest that {world_size} "
-            "ranks can share equally. Raise max_tokens, or use fewer ranks."
-        )
-    for _ in range(missing):
-        at = sizes.index(max(sizes))
-        sizes[at : at + 1] = sizes[at] // 2, (sizes[at] + 1) // 2
-    return sizes

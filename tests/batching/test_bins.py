@@ -177,25 +177,3 @@ def test_results_are_fresh_and_copies_are_equal():
 def test_a_stored_plan_opens():
     bins = pickle.loads((ROOT / "tests" / "fixtures" / "bins_format_1.pickle").read_bytes())
     check(bins, best_fit_decreasing([2, 3, 1], 4), 4, 6)
-
-
-@pytest.mark.needs("torch", "transformers")
-def test_a_causal_models_loss_on_bins_is_its_loss_on_the_sequences():
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=30, initializer_range=0.5, **sizes)).eval()
-    lengths = [5, 9, 3, 12, 2, 7, 4]
-    tokens, bins = torch.randint(30, (sum(lengths),)), Sequences(lengths).bins(16)
-
-    def summed_loss(input_ids, labels, **more):
-        mean = model(input_ids, labels=labels, use_cache=False, **more).loss
-        return mean.item() * (labels[:, 1:] != -100).sum().item()
-
-    one_by_one = sum(summed_loss(part[None], part[None]) for part in tokens.split(lengths))
-    packed, positions = bins.pack(tokens), torch.from_numpy(bins.positions)
-    labels = packed.masked_fill(positions == 0, -100)
-    assert summed_loss(packed, labels, position_ids=positions) == pytest.approx(one_by_one, rel=1e-5)
-    assert summed_loss(packed, labels) != pytest.approx(one_by_one, rel=1e-3)

@@ -1,4 +1,4 @@
-"""Both samplers for torch's DataLoader inside their hosts. Each check passes on one process and on two."""
+"""The samplers for torch's DataLoader inside their hosts. Each check passes on one process and on two."""
 
 import copy
 import functools
@@ -19,8 +19,10 @@ from torch.utils.data import BatchSampler, DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import Trainer, TrainingArguments
 
-from arraysample.integrations.torch import TokenBatchSampler, WeightedSampler
-from tests.support.ranks import gathered, run_checks
+from arraysample import Mixture
+from arraysample.integrations.torch import MixtureSampler, TokenBatchSampler, WeightedSampler
+from tests.integrations import language_models
+from tests.support.ranks import everyones, run_checks
 
 ITEMS = list(range(24))
 LENGTHS = [5 + item % 7 for item in ITEMS]  # Seven batches, which two ranks cannot share as they are.
@@ -30,6 +32,8 @@ WHOLE = {"rank": 0, "world_size": 1}
 def build(kind, **options):
     if kind == "batches":
         return TokenBatchSampler(LENGTHS, 33, **options)
+    if kind == "mixture":
+        return MixtureSampler(Mixture([15, 9]), len(ITEMS), **options)
     return WeightedSampler(LENGTHS, len(ITEMS), replacement=False, **{"seed": 0} | options)
 
 
@@ -44,10 +48,6 @@ def loader_of(sampler, cls=DataLoader, **options):
 
 def world():
     return distributed.get_world_size() if distributed.is_initialized() else 1
-
-
-def everyones(value):
-    return gathered(value) if world() > 1 else [value]
 
 
 def lists(batches):
@@ -194,7 +194,7 @@ def hugging_face(kind, folder):
             return sampler
 
         def get_train_dataloader(self):
-            if kind == "indices":
+            if kind != "batches":
                 return super().get_train_dataloader()
             return self.accelerator.prepare(loader_of(sampler, collate_fn=collated))
 
@@ -235,7 +235,7 @@ class Module(lightning.LightningModule):
 
 def fit(kind, make_loader, checkpoint=None, strategy=DDPStrategy, **options):
     quiet = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary"), False)
-    options = quiet | {"use_distributed_sampler": kind == "indices", "max_epochs": 3} | options
+    options = quiet | {"use_distributed_sampler": kind != "batches", "max_epochs": 3} | options
     options |= {"enable_checkpointing": "callbacks" in options, "accelerator": "cpu", "devices": world()}
     trainer = lightning.Trainer(strategy=strategy() if world() > 1 else "auto", **options)
     trainer.fit(module := Module(make_loader), ckpt_path=checkpoint)
@@ -308,11 +308,43 @@ def a_dataset_that_takes_whole_batches_gets_the_epoch(folder):
         assert_equal([lists(loader), lists(loader)], epochs[epoch : epoch + 2])
 
 
+def each_rank_has_a_mixtures_shares(folder):
+    """One position in six is of the second source, and two ranks take six a step."""
+
+    def loader(**ranks):
+        sampler = MixtureSampler(Mixture([1000, 200]), 1200, **ranks)
+        return DataLoader(range(1200), 3, sampler=sampler), sampler
+
+    def hosted(ranks, **options):
+        return accelerator(**options).prepare(loader(**ranks)[0])
+
+    stateful = {"use_stateful_dataloader": True}
+    hosts = [loader()[0], hosted({}), hosted(WHOLE), hosted({}, **stateful)]
+    for host in [*hosts, hosted({}, dispatch_batches=True), hosted({}, dispatch_batches=True, **stateful)]:
+        parts = everyones(torch.cat(list(host)))
+        assert sorted(torch.cat(parts).tolist()) == list(range(1200))
+        assert all(70 < (part >= 1000).sum() < 130 for part in parts)
+
+    (broken, saved), (resumed, sampler) = loader(), loader()
+    batches = iter(accelerator().prepare(broken))
+    seen = lists(itertools.islice(batches, 7))
+    sampler.load_state_dict(saved.state_dict())
+    assert_equal(seen + lists(resumed := accelerator().prepare(resumed)), lists(hosted({})))
+    resumed.set_epoch(0)
+    assert_equal(lists(skip_first_batches(resumed, 5))[:2], seen[5:])
+
+
+def a_mixture_serves_both_trainers(folder):
+    assert_whole_epochs(first_epochs("mixture"))
+    hugging_face("mixture", folder)
+    assert_whole_epochs(fit("mixture", lambda: loader_of(build("mixture"), num_workers=1)))
+
+
 def the_parts_of_one_model_get_the_same_batches(folder):
     class OneModel(DDPStrategy):
         distributed_sampler_kwargs = property(lambda _: {"rank": 0, "num_replicas": 1})
 
-    first, second = gathered(fit("indices", lambda: loader_of(build("indices")), strategy=OneModel)[0])
+    first, second = everyones(fit("indices", lambda: loader_of(build("indices")), strategy=OneModel)[0])
     assert first == second and sorted(itertools.chain(*first)) == ITEMS
 
 
@@ -330,11 +362,13 @@ ANY_RANKS = {
         lightning_resumes,
     )
     for kind in BUILT_EARLY
-}
+} | {check.__name__: check for check in language_models.CHECKS}
 TWO_RANKS = [
     two_ranks_keep_one_seed,
     what_cannot_work_is_refused,
     a_dataset_that_takes_whole_batches_gets_the_epoch,
+    each_rank_has_a_mixtures_shares,
+    a_mixture_serves_both_trainers,
     the_parts_of_one_model_get_the_same_batches,
 ]
 

@@ -8,17 +8,21 @@ import pickle
 import sys
 from pathlib import Path
 
+import arraysample
+
 LENGTHS = [20 + 37 * index % 101 for index in range(60)]
 RANKS = {"one rank": {}, "rank 1 of 2": {"rank": 1, "world_size": 2}}
-KINDS = ["with replacement", "without replacement", "batches"]
+KINDS = ["with replacement", "without replacement", "batches"] + ["mixture"] * hasattr(arraysample, "Mixture")
 
 
 def build(kind, ranks, seed=3, **settings):
-    from arraysample.integrations.torch import TokenBatchSampler, WeightedSampler
+    from arraysample.integrations import torch as samplers
 
+    if kind == "mixture":
+        return samplers.MixtureSampler(arraysample.Mixture([40, 20], [1, 2], seed=3), 41, **RANKS[ranks])
     if kind == "batches":
-        return TokenBatchSampler(LENGTHS, 300, seed=seed, **RANKS[ranks], **settings)
-    return WeightedSampler(LENGTHS, 41, kind == "with replacement", seed=seed, **RANKS[ranks])
+        return samplers.TokenBatchSampler(LENGTHS, 300, seed=seed, **RANKS[ranks], **settings)
+    return samplers.WeightedSampler(LENGTHS, 41, kind == "with replacement", seed=seed, **RANKS[ranks])
 
 
 def stateful_loader(sampler, kind):

@@ -1,4 +1,4 @@
-"""Epochs and state, which the two samplers for torch's DataLoader share."""
+"""Epochs and state, which the samplers for torch's DataLoader share."""
 
 import copy
 import itertools
@@ -85,17 +85,23 @@ def test_inside_their_hosts_on_one_process_and_on_two(tmp_path):
 
 
 @pytest.mark.needs("torchdata")
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_what_was_stored_goes_on_as_it_did(version):
     path = ROOT / "tests" / "integrations" / "fixtures" / f"torch_samplers_format_{version}.pickle"
-    for (kind, ranks, _), stored in pickle.loads(path.read_bytes()).items():
+    for (kind, ranks, taken), stored in pickle.loads(path.read_bytes()).items():
         opened = pickle.loads(stored["pickle"])
         for own in (pickle.loads(pickle.dumps(opened)), opened):
             assert [list(own), list(own)] == stored["pickle's epochs"]
         resumed = stored_samplers.build(kind, ranks, seed=9)
         resumed.load_state_dict(stored["state"])
+        if version == 1 and kind == "batches":
+            # Only an epoch that had begun keeps the order without jitter.
+            assert (list(resumed) == stored["rest"]) == bool(taken)
+            resumed = stored_samplers.build(kind, ranks, seed=9, jitter=0)
+            resumed.load_state_dict(stored["state"])
         assert [list(resumed), list(resumed)] == [stored["rest"], stored["next"]]
-        loader = stored_samplers.stateful_loader(stored_samplers.build(kind, ranks, seed=9), kind)
+        settings = {"jitter": 0} if version == 1 and not taken else {}
+        loader = stored_samplers.stateful_loader(stored_samplers.build(kind, ranks, seed=9, **settings), kind)
         loader.load_state_dict(stored["loader state"])
         assert list(loader) == stored["loader rest"]
 
@@ -103,9 +109,10 @@ def test_what_was_stored_goes_on_as_it_did(version):
 def interrupted(call, line):
     """Run `call`, and raise at the given one of the lines that it runs in our samplers. Say if it did."""
     lines = itertools.count()
+    files = [str(ROOT / "arraysample" / "integrations" / name) for name in ("_epochs.py", "torch.py")]
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(str(ROOT / "arraysample" / "integrations")):
+        if frame.f_code.co_filename not in files:
             return None
         if event == "line" and next(lines) == line:
             raise KeyboardInterrupt

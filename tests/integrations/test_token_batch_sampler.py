@@ -1,7 +1,13 @@
+import functools
+import itertools
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from arraysample import batches_by_length
 
 pytestmark = pytest.mark.needs("torch")
 
@@ -25,12 +31,13 @@ def fewest_batches(lengths, max_tokens):
 @settings(max_examples=80, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 9), max_size=25), st.integers(9, 40), st.integers(1, 4))
 def test_an_epoch_holds_each_index_once_in_the_fewest_batches(lengths, max_tokens, world_size):
+    make = functools.partial(sampler, lengths, max_tokens, jitter=0, world_size=world_size)
     per_rank = -(-fewest_batches(lengths, max_tokens) // world_size)
     if per_rank * world_size > len(lengths):
         with pytest.raises(ValueError, match="ranks can share equally"):
-            sampler(lengths, max_tokens, rank=0, world_size=world_size)
+            make(rank=0)
         return
-    ranks = [sampler(lengths, max_tokens, rank=rank, world_size=world_size) for rank in range(world_size)]
+    ranks = [make(rank=rank) for rank in range(world_size)]
     for _ in range(2):
         parts = [list(rank) for rank in ranks]
         assert {*map(len, parts), *map(len, ranks)} == {per_rank}
@@ -50,6 +57,42 @@ def test_order_and_ties_are_shuffled_by_the_seed_and_the_epoch():
     torch.manual_seed(5)
     assert list(sampler(torch.tensor(lengths), np.int16(100))) == epochs[0]
     assert type(epochs[0][0][0]) is int
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"multiple": 8, "max_items": 5}, {"packed": True}, {"shuffle": False}]
+)
+def test_it_is_thin_over_batches_by_length(options):
+    lengths = np.random.default_rng(0).integers(20, 400, 300)
+    own = sampler(lengths, 2000, seed=4, **options)
+    first, second = list(own), list(pickle.loads(pickle.dumps(own)))
+    assert first == [batch.tolist() for batch in batches_by_length(lengths, 2000, seed=4, **options)]
+    assert second == list(own) and len(first) == len(second) == len(own)
+    assert (first == second) == ("shuffle" in options)
+
+    ranks = [sampler(lengths, 2000, rank=rank, world_size=7, **options) for rank in range(7)]
+    steps = list(zip(*ranks, strict=True))
+    assert sorted(index for step in steps for batch in step for index in batch) == list(range(300))
+
+    next(iter(own))
+    if options:
+        with pytest.raises(ValueError, match=f"part way through an epoch with {next(iter(options))}="):
+            sampler(lengths, 2000).load_state_dict(own.state_dict())
+    else:
+        with pytest.raises(ValueError, match="jitter"):
+            sampler(lengths, 2000, jitter=0).load_state_dict(own.state_dict())
+
+
+def test_an_epoch_that_began_without_jitter_ends_so_through_two_resumes():
+    lengths = np.random.default_rng(0).integers(20, 400, 300)
+    earlier, first, second = sampler(lengths, 2000, jitter=0), sampler(lengths, 2000), sampler(lengths, 2000)
+    batches = iter(earlier)
+    next(batches)
+    first.load_state_dict(earlier.state_dict())
+    seen = list(itertools.islice(first, 2))
+    second.load_state_dict(first.state_dict())
+    assert [*seen, *second] == list(batches)
+    assert list(second) == list(first) != list(earlier)
 
 
 def test_little_of_a_batch_is_padding():

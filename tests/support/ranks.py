@@ -4,6 +4,7 @@ A module of checks is imported once, and then forks, so that all of them share o
 checks whose names match a pattern, run `python -m MODULE EMPTY_FOLDER PATTERN`.
 """
 
+import gc
 import json
 import os
 import re
@@ -29,6 +30,7 @@ def run_checks(on_two, on_one):
     """Call the first checks on both ranks, and the second in this process. Each gets a folder of its own."""
     import torch.multiprocessing
 
+    gc.freeze()  # The hosts collect often, and would walk all that was imported each time.
     folder = Path(sys.argv[1])
     ranks = torch.multiprocessing.start_processes(_join, (on_two, folder), 2, False, start_method="fork")
     _run(on_one, folder / "one", folder / "alone.json")
@@ -36,10 +38,12 @@ def run_checks(on_two, on_one):
         pass
 
 
-def gathered(value):
-    """Return the values of both ranks, so that both pass or fail an assertion together."""
+def everyones(value):
+    """Return the values of all ranks, so that they pass or fail an assertion together."""
     import torch.distributed
 
+    if not torch.distributed.is_initialized():
+        return [value]
     values = [None, None]
     torch.distributed.all_gather_object(values, value)
     return values
