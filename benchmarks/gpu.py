@@ -55,7 +55,7 @@ def torch_step(priorities: torch.Tensor, errors: torch.Tensor) -> Work:
 
 def our_step(priorities: torch.Tensor, errors: torch.Tensor, framework: str) -> Work:
     sampler = PrioritizedSampler(len(priorities), ALPHA, EPS, device="cuda", framework=framework, seed=0)
-    sampler.add(torch.arange(len(priorities), device=priorities.device), priorities)
+    sampler.add(torch.arange(len(priorities)), priorities)
     errors = convert(errors, framework)
     return lambda: sampler.update(sampler.sample(BATCH, BETA), errors)
 

@@ -23,7 +23,8 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help='run device="cuda" on a real GPU, not the emulator')
+    parser.addoption("--gpu", action="store_true", help="run only the tests that use a GPU, on a real one")
+    parser.addoption("--part", default="0/1", metavar="K/N", help="run every Nth test, from number K on")
     parser.addoption("--core", action="store_true", help="leave out what needs more than NumPy and Numba")
 
 
@@ -36,6 +37,12 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
 
 
+def uses_gpu(item):
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    named = any(isinstance(value, str) and value == "cuda" for value in parameters)
+    return named or "cuda" in item.fixturenames or item.get_closest_marker("gpu") or "[gpu.md]" in item.name
+
+
 def pytest_collection_modifyitems(config, items):
     gpu, core = config.getoption("--gpu"), config.getoption("--core")
 
@@ -43,10 +50,14 @@ def pytest_collection_modifyitems(config, items):
         needed = [module for marker in item.iter_markers("needs") for module in marker.args]
         if (gpu or core) and not all(map(importlib.util.find_spec, needed)):
             return False
-        return not item.get_closest_marker("emulator" if gpu else "gpu")
+        if gpu:
+            return uses_gpu(item) and not item.get_closest_marker("emulator")
+        return not item.get_closest_marker("gpu")
 
-    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
-    items[:] = filter(applies, items)
+    part, parts = map(int, config.getoption("--part").split("/"))
+    chosen = dict.fromkeys(list(filter(applies, items))[part::parts])
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = chosen
 
 
 @pytest.fixture

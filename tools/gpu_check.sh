@@ -1,39 +1,62 @@
 #!/usr/bin/env bash
-# Everything that needs a real GPU: the CUDA tests, the other tests, compute-sanitizer, then the benchmarks.
-# It runs from a bare clone and installs nothing. $PYTHON needs NumPy, Numba, CuPy, torch, pytest and
-# hypothesis; tests of anything else that is missing are left out.
+# Everything that needs a real GPU: the benchmarks, the tests that use it, then compute-sanitizer.
+# It runs from a bare clone and installs nothing. $PYTHON needs NumPy, Numba, CuPy, torch, JAX, SciPy, pytest
+# and hypothesis; tests of anything else that is missing are left out. $JOBS processes share the tests.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 python=${PYTHON:-python3}
+jobs=${JOBS:-$(nproc)}
+logs=$(mktemp -d)
+trap 'rm -rf "$logs"' EXIT
 failed=()
 
-# Every stage runs even if an earlier one fails. Their time limits add up to less than eight minutes.
+# On SIGINT pytest reports the failures so far. SIGTERM would lose them.
+within() { timeout --signal=INT --kill-after=5 "$@"; }
+
+in_parts() {
+    local part status=0 started=()
+    for ((part = 0; part < jobs; part++)); do
+        OMP_NUM_THREADS=1 within "$@" --part "$part/$jobs" >"$logs/$part" 2>&1 &
+        started+=($!)
+    done
+    for ((part = 0; part < jobs; part++)); do
+        wait "${started[part]}" || status=$?
+        cat "$logs/$part"
+    done
+    return "$status"
+}
+
+# Every stage runs even if an earlier one fails. Their time limits add up to less than ten minutes.
 stage() {
-    local name=$1 limit=$2 start=$SECONDS
-    shift 2
+    local name=$1 start=$SECONDS
+    shift
     printf '\n== %s\n' "$name"
-    # On SIGINT pytest reports the failures so far. SIGTERM would lose them.
-    timeout --signal=INT --kill-after=8 "$limit" "$@" || failed+=("$name (status $?)")
+    "$@" || failed+=("$name (status $?)")
     printf '== %s took %d s\n' "$name" $((SECONDS - start))
 }
 
-"$python" -c 'import arraysample; print(arraysample.SumTree(1, device="cuda"))' || exit
+within 30 "$python" -c 'import arraysample; print(arraysample.SumTree(1, device="cuda"))' || exit
 
-workers=()
-if "$python" -c 'import xdist' 2>/dev/null; then workers=(-n 4); fi
-pytest=("$python" -m pytest --gpu -q --tb=short)
-stage "CUDA tests" 120 "${pytest[@]}" "${workers[@]}" tests/devices
-stage "other tests" 160 "${pytest[@]}" "${workers[@]}" --ignore tests/devices
+stage "GPU time" within 70 "$python" -m benchmarks.gpu
+stage "host time" within 30 "$python" -m benchmarks.gpu_host
 
-# The plugin turns off CuPy's pool, inside whose blocks an overrun would go unseen. API errors are not
-# reported because libraries probe the driver with calls that are meant to fail.
-stage compute-sanitizer 110 compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no \
-    "${pytest[@]}" -p tests.support.cuda_unpooled tests/devices/test_cuda_equality.py tests/devices/test_cuda_errors.py
+pytest=("$python" -m pytest --gpu -q --tb=short -p no:cacheprovider)
+stage tests in_parts 270 "${pytest[@]}"
 
-stage benchmarks 50 "$python" -m benchmarks.gpu
+# API errors are not reported because libraries probe the driver with calls that are meant to fail.
+sanitizer=(compute-sanitizer --tool memcheck --error-exitcode 1 --report-api-errors no)
+verdict="All stages passed."
+if within 25 "${sanitizer[@]}" "$python" -c 'import cupy; cupy.zeros(1).get()'; then
+    # The plugin turns off CuPy's pool, inside whose blocks an overrun would go unseen.
+    stage compute-sanitizer in_parts 130 "${sanitizer[@]}" "${pytest[@]}" -p tests.support.cuda_unpooled \
+        tests/devices/test_cuda_equality.py tests/devices/test_cuda_errors.py
+else
+    echo "compute-sanitizer cannot start on this machine, even without arraysample."
+    verdict="The benchmarks and tests passed. compute-sanitizer did not run."
+fi
 
 if ((${#failed[@]})); then
     printf 'Failed: %s\n' "${failed[@]}"
     exit 1
 fi
-echo "All stages passed."
+echo "$verdict"
