@@ -6,7 +6,7 @@ import numpy as np
 
 from .._checks.inputs import Bounds, value_error
 from .._devices.backend import Backend, Raw
-from ..kernels.shared.layout import DEPTH, OFFSETS, SUM, plan_tree
+from ..kernels.shared.layout import DEPTH, OFFSETS, SUM, lay_out_tree
 
 
 class InNumba:
@@ -41,7 +41,7 @@ class Nodes:
 
         A tree that serves only draws within ranges needs no `prefixes`, the running sums.
         """
-        meta, length = plan_tree(capacity, op, prefixes and backend.keeps_prefixes and op == SUM, least)
+        meta, length = lay_out_tree(capacity, op, prefixes and backend.keeps_prefixes and op == SUM, least)
         for word, value in (words or {}).items():
             meta[word] = value
         self.capacity = capacity

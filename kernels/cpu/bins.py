@@ -9,7 +9,7 @@ from ..shared.tree import Pointer
 from .intrinsics import copy_bytes, shifted
 from .jit import kernel, routine
 
-# A piece is a line of a table: its first flat row, its number of rows and its sequence.
+# A piece is three numbers: its first flat row, its number of rows and its sequence.
 START, LENGTH, OWNER, COLUMNS = range(4)
 # An open bin is one integer: its free space above its number. So bins compare by space, and then by age.
 _SHIFT = 32
@@ -82,7 +82,7 @@ def best_fit(
 
     Bins too full for the current length wait in the heap `tight`. As the lengths fall they leave it, most
     space first, and each has less space than all that left before. So the bins with room form a stack,
-    `roomy`, with the best on top, and no table as long as `width` is needed.
+    `roomy`, with the best on top, and no array as long as `width` is needed.
     """
     opened = stacked = waiting = 0
     for piece in range(len(bins)):

@@ -38,9 +38,9 @@ def any_bad_node(nodes: Pointer, edges: Edges) -> bool:
 
 
 @routine
-def propose_all(graph: tuple, key: int, lanes: tuple, count: int, found: Pointer, spares: Pointer) -> None:
-    """Give the results of `propose` for at most CHUNK `lanes`, which are `(nodes, counters, attempts)`."""
-    (offsets, columns, weights, table, weighted), (nodes, counters, attempts) = graph, lanes
+def propose_all(graph: tuple, key: int, draws: tuple, count: int, found: Pointer, spares: Pointer) -> None:
+    """Give the results of `propose` for at most CHUNK `draws`, which are `(nodes, counters, attempts)`."""
+    (offsets, columns, weights, table, weighted), (nodes, counters, attempts) = graph, draws
     starts, stops, edges = scratch(CHUNK, np.int64), scratch(CHUNK, np.int64), scratch(CHUNK, np.int64)
     for j in range(count):
         starts[j], stops[j] = edges_of(offsets, nodes[j])

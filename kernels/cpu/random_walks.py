@@ -45,7 +45,7 @@ def walk_together(graph: tuple, count: int, width: int, key: int, counter: int, 
 def find_all(
     graph: tuple, asking: Pointer, count: int, sources: Pointer, targets: Pointer, edges: Pointer
 ) -> None:
-    """Give the results of `find` for the lanes in `asking`, which is used up. No source may lack edges."""
+    """Give the results of `find` for the walkers in `asking`, which is used up. No source may lack edges."""
     offsets, columns = graph[0], graph[1]
     sizes = scratch(CHUNK, np.int64)
     for k in range(count):
@@ -122,7 +122,7 @@ def walk_with_bias(
             attempts[j] += 1
             asking[moving] = j
             moving += found[j] != REJECTED
-        # From the last, so that a walker that has ended can give its lane to one that has had its turn.
+        # From the last, so that a walker that has ended can give its place to one that has had its turn.
         for k in range(moving - 1, -1, -1):
             j = asking[k]
             prefetch(offsets, found[j])

@@ -65,14 +65,18 @@ def descend_all(nodes: Pointer, meta: Pointer, targets: Pointer, out: Pointer, c
     for level in range(meta[DEPTH] - 1, 0, -1):
         sums = shifted(nodes, meta[OFFSETS + level])
         below = shifted(nodes, meta[OFFSETS + level - 1] + (gap if level > 1 else 0))
-        for j in range(count):
-            first = out[j] * FAN
-            child, target = step_down(sums, gap, first, targets[j])
-            targets[j] = target
-            out[j] = first + child
-            prefetch(below, (first + child) * FAN)
+        for start in range(0, count, FAN):
+            groups, own, size = shifted(out, start), shifted(targets, start), min(FAN, count - start)
+            if size == FAN and choose_eight(shifted(sums, gap), groups, own, 1):
+                for k in range(FAN):
+                    prefetch(below, groups[k] * FAN)
+                continue
+            for k in range(size):
+                child, own[k] = step_down(sums, gap, groups[k] * FAN, own[k])
+                groups[k] = groups[k] * FAN + child
+                prefetch(below, groups[k] * FAN)
     for start in range(0, count, FAN):
-        if start + FAN > count or not choose_eight(nodes, shifted(out, start), shifted(targets, start)):
+        if start + FAN > count or not choose_eight(nodes, shifted(out, start), shifted(targets, start), 0):
             for j in range(start, min(start + FAN, count)):
                 out[j] = out[j] * FAN + choose_child(nodes, out[j] * FAN, targets[j])[0]
 

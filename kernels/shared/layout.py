@@ -42,7 +42,7 @@ FAULT_BITS = 4  # Above these, BAD_JOIN has the number of the step times the col
 RAISED = -(2**63) + 1  # In place of the result of a CPU kernel that raised, which none should.
 
 
-def plan_tree(capacity: int, op: int, prefixes: bool, least: bool) -> tuple[np.ndarray, int]:
+def lay_out_tree(capacity: int, op: int, prefixes: bool, least: bool) -> tuple[np.ndarray, int]:
     """Return the `meta` of an empty tree, and the length of its `nodes`."""
     offsets = [0]
     width = capacity

@@ -90,7 +90,7 @@ def joined(high: Any, low: Any, bits: Any) -> Any:
 
 @shared
 def _hash(digit: Any, outer_key: Any, inner_key: Any) -> Any:
-    """Every step is cut to 32 bits, which doubles the lanes of a vector. The top bits are the good ones."""
+    """Every step is cut to 32 bits, so a vector holds twice as many. The top bits are the good ones."""
     mixed = np.uint32(np.uint32(digit ^ outer_key) * _NARROW_0)
     return np.uint32(np.uint32(mixed ^ mixed >> _15 ^ inner_key) * _NARROW_1)
 

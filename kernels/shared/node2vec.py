@@ -1,4 +1,4 @@
-"""A step of node2vec's walk (Grover and Leskovec 2016), with no table for pairs of edges.
+"""A step of node2vec's walk (Grover and Leskovec 2016), with nothing stored for pairs of edges.
 
 An edge leads back, near (to a neighbour of the previous node) or far. An attempt proposes an edge by its
 weight, and keeps it if a uniform height lies below the level of its kind. The higher of near and far is

@@ -24,7 +24,7 @@ from ..._state.container import PathLike, damage_as_value_error, read_index, wri
 from ..._state.stateful import State
 from ..._state.stream import MOST_DRAWS
 from ...kernels.cpu import entries, journal
-from ...kernels.shared.layout import COUNTER, SUM, plan_tree
+from ...kernels.shared.layout import COUNTER, SUM, lay_out_tree
 from ..heap import HEADER
 from ..states import check_marks
 from ..store import Declared, Store
@@ -61,7 +61,7 @@ def _size(kind: Declared) -> int:
 
 def _sums(store: Store) -> Declared:
     """Declare the tree that a uniform ring gets with its first removal. All of it is rebuilt."""
-    return Declared(np.float64, (plan_tree(store.capacity, SUM, True, False)[1],), stored=0)
+    return Declared(np.float64, (lay_out_tree(store.capacity, SUM, True, False)[1],), stored=0)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from ..._arrays.frameworks import ArrayLike
 from ..._checks.arguments import Integer, Size, item_count
 from ..._checks.inputs import PREFIX_SUMS, weight_bounds
 from ..._samplers import alias, trees
-from ...kernels.shared.layout import DEPTH, NONZERO, OFFSETS, SUM, plan_tree
+from ...kernels.shared.layout import DEPTH, NONZERO, OFFSETS, SUM, lay_out_tree
 from ._calls import Call
 from ._inputs import (
     Operand,
@@ -57,7 +57,7 @@ class SumTree(Pytree):
 
     def __init__(self, capacity: Integer, *, device: Device = None) -> None:
         capacity, place = item_count(capacity), find_place(device)
-        meta, length = plan_tree(capacity, SUM, True, False)
+        meta, length = lay_out_tree(capacity, SUM, True, False)
         nodes = zeros(place, (2 * length,), np.uint32)
         self._hold(place, Plan(capacity, meta.tobytes()), nodes=nodes, meta=as_pairs(meta))
 
