@@ -12,32 +12,9 @@ from ._buffers.replay import ReplayBuffer
 from ._buffers.trajectory import TrajectoryBuffer
 from ._devices.backend import Device
 from ._devices.staged import open_storage
-from ._samplers.alias import AliasSampler
-from ._samplers.graphs import GraphSampler
-from ._samplers.mixture import Mixture
-from ._samplers.negatives import NegativeSampler
-from ._samplers.prioritized import PrioritizedSampler
-from ._samplers.rows import RowSampler
-from ._samplers.subgraphs import SubgraphSampler
-from ._samplers.trees import MaxTree, MinTree, SumTree
 from ._state.container import PathLike, reading, saved_framework, write_file
 from ._state.shard_folder import SavedAsFolder, read_folder
 from ._state.stateful import Stateful
-
-_CLASSES = (
-    SumTree,
-    MinTree,
-    MaxTree,
-    AliasSampler,
-    RowSampler,
-    NegativeSampler,
-    GraphSampler,
-    SubgraphSampler,
-    Mixture,
-    PrioritizedSampler,
-    ReplayBuffer,
-    TrajectoryBuffer,
-)
 
 
 def save(obj: Stateful | SavedAsFolder, path: PathLike) -> None:
@@ -99,7 +76,7 @@ def load(
         from .integrations.ray import ShardedReplayBuffer
 
         return ShardedReplayBuffer._from_files(*shards)
-    with reading(path, _CLASSES) as (cls, state):
+    with reading(path) as (cls, state):
         if for_buffer and not issubclass(cls, Buffer):
             raise ValueError(f"{path} holds a {cls._KIND}; folder= and storage_device= apply to buffers.")
         backend = open_storage(

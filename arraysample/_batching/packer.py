@@ -99,9 +99,6 @@ class Packer:
 
         Arrays stay in their framework, with their gradients. Numbers and Arrow arrays become NumPy.
 
-        >>> Packer([[[1, 2], [3]], [[4]]]).flatten([[0.5, 1.5], [2.5]], "round")
-        array([0.5, 1.5, 2.5])
-
         Args:
             dialogs: Lists, arrays or a list column, nested as the packer is down to `level`. What lies
                 deeper becomes the rows' further axes.

@@ -129,9 +129,6 @@ class Sequences:
     def expand(self, per_sequence: ArrayLike) -> Array:
         """Repeat each sequence's entry once for each of its rows.
 
-        >>> Sequences([2, 0, 1]).expand([10, 11, 12])
-        array([10, 10, 12])
-
         Args:
             per_sequence: One entry for each sequence, `[B, ...]`.
         """
@@ -285,10 +282,6 @@ class Sequences:
 
     def bins(self, width: Integer, split: bool = False) -> Bins:
         """Fit the sequences, each whole and in order, into bins of one width.
-
-        >>> Sequences([2, 3, 1]).bins(4).pack([1, 2, 3, 4, 5, 6])
-        array([[3, 4, 5, 6],
-               [1, 2, 0, 0]])
 
         Args:
             width: The number of rows in a bin, such as a model's context length.

@@ -57,9 +57,7 @@ def _container_type(name: str, keys: Sequence[Any], found: Any) -> type:
     if isinstance(found, type):
         if issubclass(found, tuple) and list(getattr(found, "_fields", ())) == list(keys):
             return found
-        if dataclasses.is_dataclass(found) and [field.name for field in dataclasses.fields(found)] == list(
-            keys
-        ):
+        if dataclasses.is_dataclass(found) and [one.name for one in dataclasses.fields(found)] == list(keys):
             return found
     module, _, qualified_name = name.rpartition(":")
     stand_in: Any = collections.namedtuple(qualified_name.rpartition(".")[2], keys, rename=True)  # type: ignore[misc]

@@ -14,14 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._checks.arguments import Size, flag, item_count, one_of, real_number, shape_of, whole_number
-from .._checks.inputs import (
-    LARGEST,
-    PRIORITIES,
-    index_error,
-    no_mass_error,
-    value_error,
-    weight_bounds,
-)
+from .._checks.inputs import LARGEST, PRIORITIES, index_error, no_mass_error, value_error, weight_bounds
 from .._devices.backend import Backend, Raw, values_for
 from .._state.stateful import State, stored_array
 from .._state.stream import Stream
@@ -218,12 +211,8 @@ class Policy:
         kernels, empty = self.backend.kernels, self.backend.empty
         indices, weights, stamps = empty(count, _INT64), empty(count, _FLOAT32), empty(count, _INT32)
         if replace is not True and not flag(replace, "replace"):
-            return (
-                shape,
-                self._draw_distinct(width, stratified, beta, indices, weights, stamps),
-                weights,
-                stamps,
-            )
+            self._draw_distinct(width, stratified, beta, indices, weights, stamps)
+            return shape, indices, weights, stamps
         words = self.stream.for_draw()
         if self.has_tree:
             fault = kernels.draw_slots(
@@ -237,13 +226,13 @@ class Policy:
 
     def _draw_distinct(
         self, width: int, stratified: bool | None, beta: float, indices: Raw, weights: Raw, stamps: Raw
-    ) -> Raw:
+    ) -> None:
         """Unlike `SumTree`'s, these draws only read the tree, so a process that is killed loses no mass."""
         backend, available = self.backend, self.num_drawable()
         if stratified:
             raise ValueError("stratified=True draws with replacement; drop it or replace=False.")
         if indices.size == 0:
-            return indices
+            return
         if width > available:
             raise ValueError(
                 f"size asks for {width} distinct slots, but only {available} can be drawn. Draw fewer, or "
@@ -258,7 +247,6 @@ class Policy:
             rows = self.stream.random_words(indices.size).reshape(-1, width).tolist()
             chosen = np.array([_distinct_below(available, row) for row in rows], np.int64).ravel()
             backend.kernels.pick_slots(*self.slots, backend.put(chosen), indices, weights, stamps)
-        return indices
 
     def flat_priorities(self, priorities: Raw | None, shape: tuple[int, ...]) -> Raw:
         """Return the kernels' `priorities` for items of this shape."""

@@ -36,10 +36,8 @@ class PolicyMethods(Seeded):
         backend = self._backend
         if not isinstance(draw, Draw):
             return backend.indices(draw, "indices", policy.capacity), policy.no_stamps
-        indices, stamps = (
-            backend.indices(draw.indices, "indices", policy.capacity),
-            backend.stamps(draw.stamps),
-        )
+        indices = backend.indices(draw.indices, "indices", policy.capacity)
+        stamps = backend.stamps(draw.stamps)
         if stamps.shape != indices.shape:
             raise ValueError(f"draw.stamps has shape {stamps.shape} but draw.indices has {indices.shape}.")
         if draw._origin != policy.origin and draw._origin is not None:
@@ -115,11 +113,7 @@ class PolicyMethods(Seeded):
         Args:
             indices: Slots, of any shape. The result has that shape.
         """
-        backend = self._backend
-        indices = backend.indices(indices, "indices", self.capacity)
-        backend.kernels.load("read_slots")
-        with backend.lock:
-            return backend.export(self._state.read(indices, False))
+        return self._read_slots(indices, False)
 
     def priorities(self, indices: ArrayLike) -> Array:
         """Return the slots' priorities, exact up to rounding; 0 for a slot that is not in use.
@@ -130,11 +124,14 @@ class PolicyMethods(Seeded):
         Raises:
             ValueError: `alpha` is 0, so that the priorities are gone.
         """
+        return self._read_slots(indices, True)
+
+    def _read_slots(self, indices: ArrayLike, as_priority: bool) -> Array:
         backend = self._backend
         indices = backend.indices(indices, "indices", self.capacity)
         backend.kernels.load("read_slots")
         with backend.lock:
-            return backend.export(self._state.read(indices, True))
+            return backend.export(self._state.read(indices, as_priority))
 
 
 class PrioritizedSampler(PolicyMethods):
@@ -242,11 +239,7 @@ class PrioritizedSampler(PolicyMethods):
             policy = self._state
             shape, indices, weights, stamps = policy.draw(size, beta, stratified)
             if len(shape) != 1:
-                indices, weights, stamps = (
-                    indices.reshape(shape),
-                    weights.reshape(shape),
-                    stamps.reshape(shape),
-                )
+                indices, weights, stamps = (one.reshape(shape) for one in (indices, weights, stamps))
             draw = Draw(backend.export(indices), backend.export(weights), backend.export(stamps))
             draw._origin = policy.origin
             return draw

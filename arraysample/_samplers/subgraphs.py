@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays.frameworks import Array, ArrayLike, Framework
 from .._checks.arguments import MAX_ITEMS, Integer, flag, whole_number
-from .._checks.inputs import check_indices, check_item_limit, host_integers
+from .._checks.inputs import check_indices, host_integers
 from .._devices.backend import Backend, Device, Raw, open_backend
 from .._state.stateful import Seeded, State
 from .._state.stream import Seed, Stream
@@ -38,7 +38,6 @@ class Subgraph(NamedTuple):
 
 
 def checked_nodes(nodes: ArrayLike, name: str, size: int) -> np.ndarray:
-    check_item_limit(nodes, name)
     array = host_integers(nodes, name)
     if array.ndim > 1:
         raise ValueError(f"{name} has shape {array.shape}; pass a 1-D array of nodes.")

@@ -104,12 +104,10 @@ class Tree(Stateful):
             fault = backend.kernels.write(
                 nodes.values, nodes.meta, flat_indices, flat_values, bounds.low, bounds.high
             )
+        if fault == BAD_INDEX:
+            raise index_error(indices, "indices", capacity)
         if fault:
-            raise (
-                index_error(indices, "indices", capacity)
-                if fault == BAD_INDEX
-                else value_error(values, bounds)
-            )
+            raise value_error(values, bounds)
 
     def __getitem__(self, indices: ArrayLike) -> Array:
         """Return leaves.
@@ -122,10 +120,8 @@ class Tree(Stateful):
             indices = np.arange(*indices.indices(capacity))
         indices = backend.indices(indices, "indices", capacity)
         with backend.lock:
-            out = backend.empty(indices.shape, np.float64)
-            if backend.kernels.read(
-                self._state.nodes.values, self._state.nodes.capacity, -1, indices.ravel(), out.ravel()
-            ):
+            nodes, out = self._state.nodes, backend.empty(indices.shape, np.float64)
+            if backend.kernels.read(nodes.values, nodes.capacity, -1, indices.ravel(), out.ravel()):
                 raise index_error(indices, "indices", capacity)
             return backend.export(out)
 
@@ -137,9 +133,6 @@ class Tree(Stateful):
         Args:
             start: The first leaf of each range, from 0 to `capacity`, of any shape.
             stop: The leaf after each range, likewise. The two broadcast together.
-
-        >>> SumTree.from_weights([1, 2, 4]).reduce([0, 1, 2], 2)
-        array([3., 2., 0.])
         """
         backend, limit = self._backend, self._state.nodes.capacity + 1
         starts, stops = backend.indices(start, "start", limit), backend.indices(stop, "stop", limit)

@@ -15,7 +15,7 @@ import stat
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -26,7 +26,7 @@ import numpy as np
 from .._arrays.frameworks import NAMES, Framework
 from .._devices.backend import Raw
 from .._devices.staged import placement
-from .stateful import Self, State, Stateful, chunks
+from .stateful import KINDS, State, Stateful, check_format, chunks
 
 PathLike = str | os.PathLike[str]
 
@@ -139,16 +139,15 @@ def write_file(obj: Stateful, path: PathLike) -> None:
         state = obj._labelled_snapshot()
         arrays = {key: state.pop(key) for key, value in list(state.items()) if hasattr(value, "dtype")}
         header = {"library": "arraysample", **placement(backend)}
-        _write_array(
-            archive, _HEADER, np.frombuffer(json.dumps(header | state).encode(), np.uint8), np.asarray
-        )
+        text = json.dumps(header | state).encode()
+        _write_array(archive, _HEADER, np.frombuffer(text, np.uint8), np.asarray)
         for key, array in arrays.items():
             _write_array(archive, key, array, backend.get)
 
 
 @contextmanager
-def reading(path: PathLike, classes: Iterable[type[Self]]) -> Iterator[tuple[type[Self], State]]:
-    """Yield which of `classes` a file holds, and its state and placement. Its arrays are read when sliced."""
+def reading(path: PathLike) -> Iterator[tuple[type[Stateful], State]]:
+    """Yield which class a file holds, and its state and placement. Its arrays are read when sliced."""
     foreign = f"{path} is a foreign file: arraysample.save did not write it."
     regular_file(path)
     with open(path, "rb") as file:
@@ -163,14 +162,10 @@ def reading(path: PathLike, classes: Iterable[type[Self]]) -> Iterator[tuple[typ
                 header = json.loads(text) if text.startswith(b'{"library": "arraysample"') else {}
         if not header:
             raise ValueError(foreign)
-        cls = {cls._KIND: cls for cls in classes}.get(header["class"])
+        cls = KINDS.get(header["class"])
         if cls is None:
             raise ValueError(f"{path} holds a {header['class']}, from a newer release. Upgrade arraysample.")
-        if header["format"] > cls._FORMAT:
-            raise ValueError(
-                f"{path} has format {header['format']}, which is newer than {cls._FORMAT}. "
-                "Upgrade arraysample."
-            )
+        check_format(path, header["format"], cls._FORMAT)
         with damage_as_value_error(path, Exception):
             arrays = {name.removesuffix(".npy"): _StoredArray(archive, name) for name in archive.namelist()}
         with damage_as_value_error(path):
@@ -198,11 +193,7 @@ def read_index(path: Path, newest: int) -> State:
         raise ValueError(f"{path.parent} is damaged: {path.name} is not JSON.") from error
     if not isinstance(index, dict) or index.get("library") != "arraysample":
         raise ValueError(f"{path.parent} is a foreign folder: arraysample did not write its {path.name}.")
-    version = index.get("format")
-    if isinstance(version, int) and version > newest:
-        raise ValueError(
-            f"{path.parent} has format {version}, which is newer than {newest}. Upgrade arraysample."
-        )
+    check_format(path.parent, index.get("format"), newest)
     if index.pop("checksum", None) != _checksum(index):
         raise ValueError(f"{path.parent} is damaged: {path.name} does not match its checksum.")
     return index

@@ -29,6 +29,15 @@ _CHUNK_BYTES = 1 << 22
 State = dict[str, Any]
 Self = TypeVar("Self", bound="Stateful")
 
+KINDS: dict[str, type[Stateful]] = {}  # Our classes, by the name that their states have.
+
+
+def check_format(subject: object, version: object, newest: int) -> None:
+    if isinstance(version, int) and version > newest:
+        raise ValueError(
+            f"{subject} has format {version}, which is newer than {newest}. Upgrade arraysample."
+        )
+
 
 def stored_array(
     state: Mapping[str, Any], key: str, dtype: DType, shape: tuple[int, ...] | None = None
@@ -82,6 +91,8 @@ class Stateful:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         ForkingPickler.register(cls, _sent)
+        if hasattr(cls, "_KIND"):
+            KINDS.setdefault(cls._KIND, cls)
 
     def _before_change(self) -> None:
         """Refuse a change that a transform would not repeat, or that would be lost with this process."""
@@ -147,10 +158,7 @@ class Stateful:
             owner = f"a {state['class']}" if "class" in state else "something else"
             raise ValueError(f"This is the state of {owner}, not of a {cls._KIND}.")
         version = state.get("format")
-        if isinstance(version, int) and version > cls._FORMAT:
-            raise ValueError(
-                f"This state has format {version}, which is newer than {cls._FORMAT}. Upgrade arraysample."
-            )
+        check_format("This state", version, cls._FORMAT)
         try:
             if version not in range(1, cls._FORMAT + 1):
                 raise ValueError(f"its format is {version!r}")

@@ -43,12 +43,12 @@ class Stream:
     A `shared` stream's words are in memory that other processes see, so no copy needs a key of its own.
     """
 
-    __slots__ = ("_made_in", "_settled_in", "seeded", "shared", "words")
+    __slots__ = ("_keyed_in", "_made_in", "seeded", "shared", "words")
 
     def __init__(self, words: np.ndarray, seeded: bool) -> None:
         self.words, self.seeded, self.shared, self._made_in = words, seeded, False, PID[0]
-        # Outside a worker nothing is settled: a spawned worker unpickles before it knows that it is one.
-        self._settled_in = PID[0] if loader_worker() else 0
+        # Outside a worker the key is not final: a spawned worker unpickles before it knows that it is one.
+        self._keyed_in = PID[0] if loader_worker() else 0
 
     @classmethod
     def from_seed(cls, seed: Seed) -> Stream:
@@ -56,28 +56,28 @@ class Stream:
 
     def restart(self, other: Stream) -> None:
         """Take another's place in the same memory, which compiled code and other processes may hold."""
-        self.seeded, self._made_in, self._settled_in = other.seeded, other._made_in, other._settled_in
+        self.seeded, self._made_in, self._keyed_in = other.seeded, other._made_in, other._keyed_in
         self.words[:] = other.words
 
     def note_copy(self) -> None:
         """Say that this is a copy from another process, as one that a fork made is."""
         if not self.seeded:
-            self._made_in = self._settled_in = 0
+            self._made_in = self._keyed_in = 0
 
     def for_draw(self) -> np.ndarray:
         """Return `words` for a kernel that draws."""
         refuse_transforms()
-        return self.words if self._settled_in == PID[0] else self._settle()
+        return self.words if self._keyed_in == PID[0] else self._with_own_key()
 
-    def _settle(self) -> np.ndarray:
+    def _with_own_key(self) -> np.ndarray:
         """Return `words`, with a key of their own if this is a copy that must not repeat its original."""
-        if self._settled_in != PID[0] and not self.shared:
+        if self._keyed_in != PID[0] and not self.shared:
             if not self.seeded and self._made_in != PID[0]:
                 self.words[:] = secrets.randbits(63), 0
             elif worker := loader_worker():
                 entropy = np.append(self.words.view(np.uint64), np.uint64(worker.seed % 2**64))
                 self.words[:] = _key_of(np.random.SeedSequence(entropy.view(np.uint32))), 0
-        self._settled_in = PID[0]
+        self._keyed_in = PID[0]
         return self.words
 
     def position(self) -> list[int]:
@@ -95,7 +95,7 @@ class Stream:
         self.words[COUNTER] += count
 
     def state(self) -> dict[str, Any]:
-        key, counter = self._settle().tolist()
+        key, counter = self._with_own_key().tolist()
         state = {"key": f"{key % 2**64:016x}", "counter": counter}  # As text, any JSON reader keeps 64 bits.
         return state if self.seeded else {**state, "seeded": False}
 

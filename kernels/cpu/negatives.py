@@ -25,15 +25,7 @@ from ..shared.negatives import (
 from ..shared.signatures import Floats, Ints, Ints32, Mutable
 from ..shared.sparse import EMPTY
 from ..shared.tree import Pointer
-from .intrinsics import (
-    I32,
-    Builder,
-    broadcast,
-    place,
-    prefetch,
-    scratch,
-    shifted,
-)
+from .intrinsics import I32, Builder, broadcast, place, prefetch, scratch, shifted
 from .jit import intrinsic, kernel
 from .walk import CHUNK, any_bad_index
 
@@ -76,13 +68,8 @@ def sample_negatives(
     The results are those of `draw_negative`, with each attempt made for a chunk of draws at once.
     """
     table, rows, trees, drawable = arrays
-    offsets, size, count, key, counter = (
-        rows[0],
-        trees[1][CAPACITY],
-        len(chosen),
-        stream[KEY],
-        stream[COUNTER],
-    )
+    offsets, size, count = rows[0], trees[1][CAPACITY], len(chosen)
+    key, counter = stream[KEY], stream[COUNTER]
     if any_bad_index(chosen, count, len(drawable)):
         return BAD_INDEX
     if _any_short(drawable, chosen, count, needed):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ..._arrays.frameworks import NAMES, ArrayLike, Framework, framework_name
+from ..._arrays.frameworks import ArrayLike, Framework, framework_name
 from ..._checks.arguments import Integer, Size, real_number, shape_of
 from ..._checks.inputs import PRIORITIES, check_indices, check_values, host_array, no_mass_error
 from ..._checks.transforms import refuse_transforms
@@ -28,6 +27,7 @@ from ..._schema.first_item import Choices, schema_for
 from ..._schema.schema import Schema
 from ..._state.container import PathLike
 from ..._state.shard_folder import Saved, checked_timeout, saving
+from ..._state.stateful import reopen
 from ..._state.stream import Seed, Stream
 from ._actors import Actors, Round, need_ray
 from ._draws import Drawn, draw_items, hand_over_batch, split_by_count, split_by_mass
@@ -119,9 +119,9 @@ class ShardedReplayBuffer:
         # The largest priority that this handle knows of, and the largest that it has told every shard.
         self._top: float = max(shard["top"] for shard in shards)
         self._told: float = min(shard["top"] for shard in shards)
-        self._settle(backend.device, framework_name(backend.framework), backend)
+        self._set_up_here(backend.device, framework_name(backend.framework), backend)
 
-    def _settle(self, device: str, framework: str | None, backend: Backend | None) -> None:
+    def _set_up_here(self, device: str, framework: str | None, backend: Backend | None) -> None:
         self._device, self._framework, self._backend = device, framework, backend
         self._fields: Schema | None = None
         self._drawing, self._writing = threading.RLock(), threading.RLock()
@@ -136,14 +136,12 @@ class ShardedReplayBuffer:
         self._stream.note_copy()
         # Copies that all began at one turn, as a task's do each time it runs, would fill one shard alone.
         self._turn = secrets.randbelow(self.capacity)
-        self._settle(self._device, self._framework, None)
+        self._set_up_here(self._device, self._framework, None)
 
     def _results_backend(self) -> Backend:
         """Opened late, so that an actor which only extends needs neither the GPU nor the framework."""
         if self._backend is None:
-            name = self._framework
-            framework = name if name is None or name in NAMES else importlib.import_module(name)
-            self._backend = open_backend(self._device, framework)
+            self._backend = reopen({"device": self._device, "framework": self._framework})
         return self._backend
 
     def _known_fields(self) -> Schema | None:
@@ -214,7 +212,7 @@ class ShardedReplayBuffer:
             }
 
             def deliver(call: Callable[[str, Round], list[float]]) -> bool:
-                if self._layout is None:  # Shard 0 decides between actors that offer first items at once.
+                if self._layout is None:  # Shard 0 decides between actors that send first items at once.
                     (self._layout,) = self._actors.call("fix_fields", {0: (layout,)})
                 if self._layout != layout:
                     return False

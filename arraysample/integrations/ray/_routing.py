@@ -41,14 +41,8 @@ class Partition:
 
 def group(owners: np.ndarray, also: Iterable[int] = ()) -> dict[int, np.ndarray]:
     """Return each shard's positions in `owners`, in order. Shards in `also` are there even with none."""
-    order = np.argsort(owners, kind="stable")
-    groups = dict.fromkeys(also, order[:0])
-    start = 0
-    for shard, count in enumerate(np.bincount(owners).tolist()):
-        if count:
-            groups[shard] = order[start : start + count]
-            start += count
-    return groups
+    shards = sorted({*also, *np.flatnonzero(np.bincount(owners)).tolist()})
+    return {shard: np.flatnonzero(owners == shard) for shard in shards}
 
 
 def split(fractions: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

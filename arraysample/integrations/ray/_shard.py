@@ -100,7 +100,7 @@ class Shard:
     def load(self, path: str) -> State:
         if not os.path.isfile(path):
             raise _unseen(path)
-        with reading(path, [ReplayBuffer]) as (_, state):
+        with reading(path) as (_, state):
             return self._hold(ReplayBuffer._checked_state(state, open_backend("cpu", None)))
 
     def _hold(self, store: Store) -> State:
