@@ -15,7 +15,7 @@ from .._devices.backend import Backend, Raw
 from .._devices.staged import StagedBackend
 from .._schema.fields import Field
 from ..kernels.shared.columns import Column, as_words
-from .heap_reader import HeapReader
+from .heap_reader import read_values
 
 _BYTES = np.dtype(np.uint8)
 _RECORD_BYTES = 1 << 24  # A record has a size limit, and beside so large a copy the views cost nothing.
@@ -135,19 +135,24 @@ class ShippedGather(Gather):
 class VaryingGather(Gather):
     """Gathers the fields of a fixed size as usual, and reads the others from the heap."""
 
-    __slots__ = ("_fixed", "_parts")
+    __slots__ = ("_fixed", "_readers", "_varying")
 
     def __init__(self, backend: Backend, parts: Sequence[Part]) -> None:
-        self._backend, self._parts = backend, parts
+        self._backend = backend
         self._fixed = gather_for(backend, [part for part in parts if not part.field.varying])
+        # A field's parts are read together, since windows and `next` share values.
+        fields = {part.field.number: part.field for part in parts if part.field.varying}
+        self._readers = [part.field.number if part.field.varying else None for part in parts]
+        self._varying = []
+        for number, field in fields.items():
+            own = [part for part in parts if part.field.number == number]
+            entries = [np.arange(first, first + math.prod(shape), dtype=np.int64) for _, first, shape in own]
+            self._varying.append((field, np.concatenate(entries), [part.shape for part in own]))
 
     def run(self, rows: Raw, heap: Raw, slots: Raw, *others: Raw) -> Iterator[Any]:
-        fixed = self._fixed.run(rows, heap, slots, *others)
-        results, reader = [next(fixed) for _ in others], HeapReader(self._backend, heap)
-        for field, first, shape in self._parts:
-            if field.varying:
-                stored = field.within(rows, ((len(rows) - field.at - field.size) // field.stride + 1,))
-                results.append(reader.read(field, stored[slots[first : first + math.prod(shape)]], shape))
-            else:
-                results.append(next(fixed))
-        return iter(results)
+        readers: dict[int | None, Iterator[Any]] = {None: self._fixed.run(rows, heap, slots, *others)}
+        for field, entries, shapes in self._varying:
+            count = (len(rows) - field.at - field.size) // field.stride + 1
+            stored = np.ndarray((count, 3), np.int64, rows, field.at, (field.stride, 8))
+            readers[field.number] = read_values(self._backend, heap, field, stored[slots[entries]], shapes)
+        return iter([next(readers[number]) for number in [None] * len(others) + self._readers])

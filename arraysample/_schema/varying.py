@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import zlib
 from types import ModuleType
 from typing import Any
 
@@ -27,13 +26,6 @@ def codec() -> ModuleType:
     except ImportError as error:
         raise ImportError('compress= needs lz4. Run `pip install "arraysample[compress]"`.') from error
     return lz4.block
-
-
-def decompressed(stored: memoryview, checksum: int, name: str) -> bytes:
-    """LZ4's blocks have no checksum of their own, and most damage would decode without an error."""
-    if zlib.crc32(stored) != checksum:
-        raise damaged(name)
-    return codec().decompress(stored) if stored else b""
 
 
 def damaged(name: str) -> ValueError:

@@ -127,6 +127,9 @@ def pad_values(heap: Bytes, spans: Ints, row_size: int, out: Mutable[Bytes], mas
         start, size, length = spans[2 * j], spans[2 * j + 1], len(mask) // count
         if not (0 <= size <= length * row_size and 0 <= start <= len(heap) - size):
             return BAD_RANGE
+        ahead = 2 * min(j + _AHEAD, count - 1)
+        for offset in range(0, min(spans[ahead + 1], 2 * _BURST), LINE):
+            prefetch(heap, spans[ahead] + offset)
         target, flags = shifted(out, j * length * row_size), shifted(mask, j * length)
         copy_bytes(target, shifted(heap, start), size)
         for k in range(size, length * row_size):

@@ -14,6 +14,5 @@ from ._pieces import _take_piece
 
 __all__ = ["HerReplayBuffer", "PrioritizedDQN", "ReplayBuffer"]
 
-HerReplayBuffer.__module__ = PrioritizedDQN.__module__ = ReplayBuffer.__module__ = _take_piece.__module__ = (
-    __name__
-)
+for _stored in (HerReplayBuffer, PrioritizedDQN, ReplayBuffer, _take_piece):
+    _stored.__module__ = __name__

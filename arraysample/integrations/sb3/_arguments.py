@@ -17,35 +17,25 @@ from ..._checks.inputs import first_of, host_array
 Observations = ArrayLike | Mapping[str, ArrayLike]
 Fields = dict[str, np.ndarray]
 
-_ndarray = np.ndarray
-
 
 class _Argument:
     """One array that `add` takes, with a leading axis of environments."""
 
-    __slots__ = ("dtype", "label", "shape")
-
     def __init__(self, label: str, shape: tuple[int, ...], dtype: Any) -> None:
         self.label, self.shape, self.dtype = label, shape, np.dtype(dtype)
 
-    def shaped(self, value: ArrayLike) -> np.ndarray:
-        """Return the value in this shape. It may lack or add axes of length 1, as SB3's own calls do."""
-        if type(value) is not _ndarray:
-            value = host_array(value, self.label)
-        if value.shape == self.shape:
-            return value
-        # Each environment's value may also come flat, as SB3's own buffer keeps actions.
-        flat = (self.shape[0], math.prod(self.shape[1:]))
-        if value.squeeze().shape not in (_squeezed(self.shape), _squeezed(flat)):
-            raise ValueError(
-                f"{self.label} has shape {value.shape}; with n_envs={self.shape[0]} it must be {self.shape}."
-            )
-        return value.reshape(self.shape)
-
     def exact(self, value: ArrayLike) -> np.ndarray:
         """Return the value in this shape and dtype, and contiguous."""
-        if type(value) is not _ndarray or value.shape != self.shape:
-            value = self.shaped(value)
+        if type(value) is not np.ndarray:
+            value = host_array(value, self.label)
+        if value.shape != self.shape:
+            # It may lack or add axes of length 1, or come flat, as in SB3's own calls and buffer.
+            flat = (self.shape[0], math.prod(self.shape[1:]))
+            if value.squeeze().shape not in (_squeezed(self.shape), _squeezed(flat)):
+                raise ValueError(
+                    f"{self.label} has shape {value.shape}; with n_envs={flat[0]} it must be {self.shape}."
+                )
+            value = value.reshape(self.shape)
         if value.dtype != self.dtype and (lost := changed(value, self.dtype)).any():
             label, number = first_of(lost, value, self.label)
             raise ValueError(
@@ -77,7 +67,6 @@ class Arguments:
         self.action = _Argument("action", (envs, *action_space.shape), action_dtype)
         self.reward = _Argument("reward", (envs,), np.float32)
         self._done = _Argument("done", (envs,), bool)
-        self._no_terminal = np.zeros(envs, np.float32)
 
     def fields(self, given: Observations, arguments: dict[str, _Argument], label: str) -> Fields:
         """Return observations by field."""
@@ -92,11 +81,9 @@ class Arguments:
         self, done: ArrayLike, infos: Sequence[Mapping[str, Any]] | None
     ) -> tuple[list[int], np.ndarray]:
         """Return the environments that are done, and 1 for each that terminated: all, without `infos`."""
-        ended = self._done.exact(done).nonzero()[0].tolist()
-        if not ended:
-            return ended, self._no_terminal
-        terminal = self._no_terminal.copy()
-        if infos is not None and len(infos) != len(terminal):
+        done = self._done.exact(done)
+        ended, terminal = done.nonzero()[0].tolist(), done.astype(np.float32)
+        if ended and infos is not None and len(infos) != len(terminal):
             raise ValueError(
                 f"infos has length {len(infos)}; pass a dict for each of {len(terminal)} environments."
             )

@@ -15,17 +15,18 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from stable_baselines3.common.vec_env import VecNormalize
 
 from ..._arrays.frameworks import ArrayLike
-from ..._checks.arguments import Integer, item_count, real_number, whole_number
+from ..._checks.arguments import Integer, flag, item_count, real_number, whole_number
 from ..._state.stream import Seed, seed_sequence
 from ._arguments import Arguments, Fields, Observations
 from ._format_1 import migrate
 from ._stacks import Stacks
-from ._transitions import NOW_AND_NEXT, Transitions
+from ._transitions import Transitions
 
 Samples: TypeAlias = ReplayBufferSamples | DictReplayBufferSamples
 
 _FORMAT = 2
 _CPU = torch.device("cpu")
+ONE_STEP = np.array([[-1], [0]])  # The rows of a transition's `obs` and `next_obs`.
 
 
 class _Dones:
@@ -56,6 +57,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         gamma: The discount of those rewards, which `n_steps` above 1 needs. Give the model's own.
         frame_stack: The `n_stack` of a `VecFrameStack`, so that each frame is stored once. Every key of a
             Dict observation must be stacked.
+        compress: Store observations compressed with LZ4, in memory and in the buffer's file. It needs the
+            lz4 package.
         alpha: For `PrioritizedDQN`, which sets it: how much priorities count in that model's draws.
         seed: A non-negative integer or a `SeedSequence`, for a generator that is saved with the buffer; by
             default draws come from NumPy's global generator, which a model's `seed` sets.
@@ -63,7 +66,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     pos: int
     dones = _Dones()
-    frame_stack = 1
+    frame_stack, compress = 1, False
     _generator: np.random.RandomState | None = None
 
     def __init__(
@@ -79,6 +82,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         gamma: float | None = None,
         *,
         frame_stack: Integer = 1,
+        compress: bool = False,
         alpha: float | None = None,
         seed: Seed = None,
     ) -> None:
@@ -95,17 +99,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 f'replay_buffer_kwargs={{"n_steps": {n_steps}, "gamma": gamma}} to the model, or to its load.'
             )
         self.gamma = 1.0 if gamma is None else real_number(gamma, "gamma", 1.0)
-        self.frame_stack = item_count(frame_stack, "frame_stack")
+        self.frame_stack, self.compress = item_count(frame_stack, "frame_stack"), flag(compress, "compress")
         if seed is not None:
             self._generator = np.random.RandomState(np.random.MT19937(seed_sequence(seed)))
         self._arguments = Arguments(observation_space, action_space, n_envs)
         self._store = self._new_store(alpha)
 
     def _new_store(self, alpha: float | None) -> Transitions:
-        arguments = self._arguments
-        frame = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in arguments.obs.items()])
-        settings = self.buffer_size, self.n_envs, frame, arguments.action.dtype, alpha
-        return Stacks(*settings, self.frame_stack) if self.frame_stack > 1 else Transitions(*settings)
+        frame = np.dtype([(name, leaf.dtype, leaf.shape[1:]) for name, leaf in self._arguments.obs.items()])
+        cls = Stacks if self.frame_stack > 1 else Transitions
+        return cls(self.buffer_size, self.n_envs, frame, alpha, self.compress, self.frame_stack)
 
     @cached_property
     def _store(self) -> Transitions:
@@ -161,14 +164,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         arguments, store = self._arguments, self._store
         before = arguments.fields(obs, arguments.obs, "obs")
         after = arguments.fields(next_obs, arguments.next_obs, "next_obs")
-        action, reward = arguments.action.shaped(action), arguments.reward.shaped(reward)
+        action, reward = arguments.action.exact(action), arguments.reward.exact(reward)
         ended, terminal = arguments.endings(done, infos if self.handle_timeout_termination else None)
-        try:
-            store.add(before, after, {"action": action, "reward": reward, "terminal": terminal}, ended)
-        except (TypeError, ValueError):  # It has stored nothing. These name the value as the caller does.
-            arguments.action.exact(action)
-            arguments.reward.exact(reward)
-            raise
+        store.add(before, after, {"action": action, "reward": reward, "terminal": terminal}, ended)
         self.pos, self.full = store.count % self.buffer_size, store.count >= self.buffer_size
 
     def reset(self) -> None:
@@ -200,36 +198,30 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _samples(self, slots: np.ndarray, env: VecNormalize | None) -> Samples:
         store = self._store
         if self.n_steps == 1:
-            rows = store.pairs(slots)
-            rewards = self._normalize_reward(rows["reward"][0, :, None], env)
-            return self._tensors(rows, rows["action"][0], rows["terminal"][0], rewards, None, env)
+            rows = store.pairs(slots, ONE_STEP)
+            return self._tensors(rows, self._normalize_reward(rows["reward"][1, :, None], env), None, env)
         following, ahead = store.following(slots), np.arange(self.n_steps)[:, None]
-        rows = store.outcomes(slots, np.minimum(ahead, following))
-        rewards = self._normalize_reward(rows["reward"], env) * self.gamma ** ahead.astype(np.float32)
+        steps = np.minimum([[-1], [self.n_steps - 1]], following)
+        rows = store.pairs(slots, steps)
+        between = store.later(slots, np.minimum(ahead, following), ["action", "reward"])
+        rows["action"][1] = between["action"][0]
+        rewards = self._normalize_reward(between["reward"], env) * self.gamma ** ahead.astype(np.float32)
         rewards = np.where(ahead <= following, rewards, np.float32(0)).sum(0)[:, None]
-        steps = np.minimum(following + 1, self.n_steps)
-        frames = store.observations(slots, following, NOW_AND_NEXT * steps, store.names)
-        discounts = self.gamma ** steps.astype(np.float32)[:, None]
-        return self._tensors(frames, rows["action"][0], rows["terminal"][-1], rewards, discounts, env)
+        return self._tensors(rows, rewards, self.gamma ** (steps[1, :, None] + 1).astype(np.float32), env)
 
     def _tensors(
-        self,
-        frames: Fields,
-        actions: np.ndarray,
-        dones: np.ndarray,
-        rewards: np.ndarray,
-        discounts: np.ndarray | None,
-        env: VecNormalize | None,
+        self, rows: Fields, rewards: np.ndarray, discounts: np.ndarray | None, env: VecNormalize | None
     ) -> Samples:
         tensor = torch.from_numpy if self.device == _CPU else self._on_device
-        actions = tensor(actions.reshape(len(actions), self.action_dim))
-        rest = tensor(dones[:, None]), tensor(rewards), None if discounts is None else tensor(discounts)
+        actions = tensor(rows["action"][1].reshape(len(rewards), self.action_dim))
+        dones = tensor(rows["terminal"][1, :, None])
+        rest = dones, tensor(rewards), None if discounts is None else tensor(discounts)
         if not self._arguments.keyed:
-            both = frames["obs"]
+            both = rows["obs"]
             before, after = self._normalize_obs(both[0], env), self._normalize_obs(both[1], env)
             return ReplayBufferSamples(tensor(before), actions, tensor(after), *rest)
         keys = self._arguments.keys.items()
-        raw = ({key: frames[name][time] for name, key in keys} for time in (0, 1))
+        raw = ({key: rows[name][time] for name, key in keys} for time in (0, 1))
         before, after = (
             {key: tensor(value) for key, value in self._normalize_obs(obs, env).items()} for obs in raw
         )

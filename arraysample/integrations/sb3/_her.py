@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from ..._checks.arguments import Integer, flag, whole_number
 from ..._state.stream import Seed
-from ._buffer import ReplayBuffer, Samples
+from ._buffer import ONE_STEP, ReplayBuffer, Samples
 
 _ACHIEVED, _DESIRED = "obs['achieved_goal']", "obs['desired_goal']"
 
@@ -81,7 +81,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
 
     def truncate_last_trajectory(self) -> None:
         """End the open episodes as truncated, so that the next transitions begin new ones."""
-        self._store.end_episodes()
+        self._store.ended = set(range(self.n_envs))
 
     def _rewards(self, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         if self.env is None:
@@ -96,13 +96,11 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):
         return rewards.ravel()
 
     def _samples(self, slots: np.ndarray, env: VecNormalize | None) -> Samples:
-        store, rows = self._store, self._store.pairs(slots)
-        rewards, kept = rows["reward"][0], len(slots) - int(self.her_ratio * len(slots))
+        store, rows = self._store, self._store.pairs(slots, ONE_STEP)
+        rewards, kept = rows["reward"][1], len(slots) - int(self.her_ratio * len(slots))
         if kept < len(slots):
-            following = store.following(slots[kept:])
-            steps = self._random.randint(1, following + 2)
-            goals = store.observations(slots[kept:], following, steps, [_ACHIEVED])[_ACHIEVED]
+            steps = self._random.randint(store.following(slots[kept:]) + 1)
+            goals = store.later(slots[kept:], steps, [_ACHIEVED])[_ACHIEVED]
             rewards[kept:] = self._rewards(rows[_ACHIEVED][1, kept:], goals)
             rows[_DESIRED] = np.concatenate([rows[_DESIRED][:, :kept], [goals, goals]], 1)
-        rewards = self._normalize_reward(rewards[:, None], env)
-        return self._tensors(rows, rows["action"][0], rows["terminal"][0], rewards, None, env)
+        return self._tensors(rows, self._normalize_reward(rewards[:, None], env), None, env)
