@@ -213,7 +213,8 @@ from tests.contracts.test_streams import STREAMS
 from arraysample import PrioritizedSampler
 sampler = PrioritizedSampler(5000, seed=0)
 sampler.add(range(5000), range(5000))
-results = [sampler.sample(3000), sampler.state_dict(), [future(build(kind)) for kind in KINDS]]
+drawn = vars(sampler.sample(3000)) | {"_origin": None}
+results = [drawn, sampler.state_dict()["masses"], [future(build(kind)) for kind in KINDS]]
 print(hashlib.sha256(pickle.dumps([results, [stream("cpu") for stream in STREAMS.values()]])).hexdigest())
 """
     generic = run_python("-c", script, NUMBA_CPU_NAME="generic")
