@@ -16,7 +16,11 @@ from .._schema.varying import codec, damaged, text_from_bytes
 
 
 def read_values(
-    backend: Backend, heap: np.ndarray, field: Field, references: np.ndarray, shapes: Sequence[tuple[int, ...]]
+    backend: Backend,
+    heap: np.ndarray,
+    field: Field,
+    references: np.ndarray,
+    shapes: Sequence[tuple[int, ...]],
 ) -> Iterator[Any]:
     """Yield a field's values under each shape of leading axes. `references` has theirs, one after another."""
     varying: Any = field.varying
@@ -67,7 +71,9 @@ def _listed(heap: np.ndarray, field: Field, references: np.ndarray) -> list[Any]
     return list(map(found.__getitem__, wanted))
 
 
-def _padded(backend: Backend, heap: np.ndarray, field: Field, spans: np.ndarray, shape: tuple[int, ...]) -> Padded:
+def _padded(
+    backend: Backend, heap: np.ndarray, field: Field, spans: np.ndarray, shape: tuple[int, ...]
+) -> Padded:
     varying: Any = field.varying
     size, longest = varying.size, int(spans[:, 1].max(initial=0))
     if longest > len(heap):

@@ -16,7 +16,7 @@ from .._checks.slots import ending_error, join_error
 from .._devices.backend import Backend, Raw
 from .._samplers.results import Batch
 from .._schema.fields import Leading
-from .._schema.schema import Schema, named_values
+from .._schema.schema import Schema
 from .._state.stream import Stream
 from ..kernels.shared.columns import as_words
 from ..kernels.shared.layout import BAD_CAST, BAD_END, BAD_VALUE, FAULT_BITS, HIGH
@@ -96,15 +96,8 @@ class StepStore(Store):
         leading = (*leading, len(envs))
         intakes = self.intakes or self._first_intakes(steps, leading)
         leaves = intakes.schema.structure.leaves(steps, "step")
-        if final is None:
-            intake, leaves = intakes.of_steps(()), (*leaves, done)
-        else:
-            self.windows.need_final_rows("final")
-            final = named_values(final, "final")
-            intake, after = intakes.of_steps(final), intakes.schema.leaves_in(final, "final")
-            if not after:
-                raise ValueError('final is empty; pass the final observations: {"obs": next_obs}.')
-            leaves = (*leaves, *after, done)
+        names, after = self.windows.read_final(intakes.schema, final)
+        intake, leaves = intakes.of_steps(names), (*leaves, *after, done)
         if self.home.shared and len(leading) + len(envs) > 1:
             self.backend.kernels.load("check_steps")
         return intakes, intake.quick(leaves, leading) or intake.take(leaves, leading), envs

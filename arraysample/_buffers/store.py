@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from .._checks.inputs import check_indices, check_values, first_of, index_error
-from .._checks.slots import undrawable_error, unwritten_error
+from .._checks.slots import slots_error, undrawable_error
 from .._devices.backend import Backend, Raw
 from .._samplers.policies import Policy
 from .._samplers.results import Batch
@@ -125,10 +125,7 @@ class Store(Policy):
 
     def index_error(self, indices: Raw, has_stamps: bool = False) -> IndexError:
         filled, slots = self.filled(), self.backend.get(indices)
-        if has_stamps or filled.min() == filled.max():
-            return index_error(slots, "indices", self.capacity if has_stamps else int(filled.sum()))
-        bad = (slots < 0) | (slots // self.envs >= filled[slots % self.envs])
-        return unwritten_error(*first_of(bad, slots, "indices"))
+        return index_error(slots, "indices", self.capacity) if has_stamps else slots_error(slots, filled)
 
     def peek(self, array: Raw, slots: np.ndarray) -> np.ndarray:
         """Return `array[slots]` on the host."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._checks.arguments import Integer, flag, integer, item_count, one_of
 from .._nesting.structure import key_from_json, key_to_json
-from .._schema.schema import Schema, field_names
+from .._schema.schema import Schema, field_names, named_values
 from ..kernels.shared import trajectory
 
 _MOST_OFFSETS = 2**20
@@ -88,6 +88,18 @@ class Windows:
                 "Keep the default autoreset and pass them as final=, or add them to each step as a field "
                 "of their own, such as next_obs."
             )
+
+    def read_final(self, schema: Schema, final: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+        """Return the names in the argument `final`, and its leaves."""
+        if final is None:
+            return (), ()
+        self.need_final_rows("final")
+        final = named_values(final, "final")
+        if not final.keys() <= schema.top.keys():
+            schema.fields_of(final, "final")
+        if not (leaves := schema.leaves_in(final, "final")):
+            raise ValueError('final is empty; pass the final observations: {"obs": next_obs}.')
+        return tuple(final), leaves
 
     def leading(self, name: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Return the leading axes of a top-level field in a batch of this shape."""

@@ -18,10 +18,10 @@ IsLeaf = Callable[[Any, tuple[Any, ...]], bool]
 _PLAIN: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict, "list": list, "tuple": tuple}
 
 
-def _is_number_list(value: Any, depth: int) -> bool:
+def is_number_list(value: Any, depth: int) -> bool:
     check_depth(depth, "The item")
     return isinstance(value, list) and all(
-        isinstance(member, (int, float, complex, np.generic)) or _is_number_list(member, depth + 1)
+        isinstance(member, (int, float, complex, np.generic)) or is_number_list(member, depth + 1)
         for member in value
     )
 
@@ -91,7 +91,7 @@ class Structure:
     def of(cls, item: Any, is_leaf: IsLeaf | None = None, path: tuple[Any, ...] = ()) -> Structure:
         """A list of numbers is a leaf, and so is a container for which `is_leaf(container, path)` holds."""
         parts = members(item)
-        if parts is None or _is_number_list(item, len(path)) or (is_leaf and is_leaf(item, path)):
+        if parts is None or is_number_list(item, len(path)) or (is_leaf and is_leaf(item, path)):
             return cls()
         check_depth(len(path) + 1, "The item")
         keys, values = parts

@@ -47,6 +47,10 @@ def no_priorities(what: str) -> ValueError:
     return ValueError(f"{what} needs priorities, and this buffer was built with prioritized=False.")
 
 
+def priorities_gone() -> ValueError:
+    return ValueError("With alpha=0 every mass is 1, so the priorities are gone. Build a new object.")
+
+
 def strata_for(prioritized: bool, width: int, stratified: bool | None) -> int:
     """Return the kernels' `strata` for rows of `width` draws. It is negative for rows that are shuffled."""
     if stratified and not prioritized:
@@ -183,7 +187,7 @@ class Policy:
     def read(self, indices: Raw, as_priority: bool) -> Raw:
         """Return the slots' priorities, or else their probabilities."""
         if as_priority and not self.with_priorities("priorities").setting(ALPHA):
-            raise ValueError("With alpha=0 every mass is 1, so the priorities are gone. Build a new object.")
+            raise priorities_gone()
         out = self.backend.empty(indices.shape, np.float64)
         if self.backend.kernels.read_slots(*self.slots, int(as_priority), indices.ravel(), out.ravel()):
             raise index_error(indices, "indices", self.capacity)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ..shared import shared
-from ..shared.layout import BAD_RANGE, COUNTER, DEPTH, KEY, NO_MASS, OK
-from ..shared.signatures import Floats, Floats32, Ints, Ints32, Mutable, Words
+from ..shared.layout import BAD_CAST, BAD_RANGE, COUNTER, DEPTH, KEY, NO_MASS, OK
+from ..shared.signatures import Bytes, Floats, Floats32, Ints, Ints32, Mutable, Words
 from ..shared.tree import Pointer, bad_value, root
 from .alias import sample_alias
+from .gather import find_windows
 from .intrinsics import scratch
 from .jit import kernel
 from .priority import draw_slots, draw_uniform
@@ -55,6 +56,27 @@ def keyed_draw_slots(
     for j in range(len(indices) if fault == NO_MASS else 0):
         indices[j], weights[j], drawn[j] = 0, 0.0, 0
     return OK
+
+
+@kernel()
+def keyed_windows(
+    marks: Ints,
+    written: Ints,
+    rules: Ints,
+    probes: Ints,
+    key: Ints,
+    indices: Ints,
+    masks: Mutable[Bytes],
+    steps: Mutable[Ints],
+    slots: Mutable[Ints],
+) -> None:
+    find_windows(marks, written, rules, probes, key[0], 0, indices, slots, masks, steps)
+
+
+@kernel()
+def expect(word: Ints32, wanted: int, value: Floats, reason: int) -> int:
+    """Stop a program unless a word that JAX has worked out is as wanted. The rest is for the message."""
+    return OK if word[0] == wanted else BAD_CAST
 
 
 @kernel()

@@ -10,6 +10,7 @@ from .twins import twin
 
 keyed_sample = twin("keyed_sample", called="sample")
 keyed_alias, unround_total, narrow_float64 = map(twin, ("keyed_alias", "unround_total", "narrow_float64"))
+keyed_windows, expect = twin("keyed_windows"), twin("expect", lambda: 1)
 
 
 def keyed_draw_slots(gpu: Launcher, *arguments: Array) -> None:

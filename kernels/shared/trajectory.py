@@ -230,8 +230,9 @@ def future_offset(rules: Pointer, marks: Pointer, written: Pointer, slot: int, k
 @shared
 def window_slot(rules: Pointer, marks: Pointer, slot: int, offset: int, of_next: bool) -> tuple[int, bool]:
     """Return the slot at `offset` from a drawn step (or from its `next`), and whether it is a real step."""
-    position, following = marks[2 * slot], marks[2 * slot + 1]
-    offset += steps_of(rules, marks, slot) if of_next else 0
+    # Whatever the marks hold, the slot stays in the ring. In JAX they are a leaf, which anyone can replace.
+    position, following = max(marks[2 * slot], 0), min(max(marks[2 * slot + 1], FINAL), FAR)
+    offset += min(rules[N_STEP], following + 1) if of_next else 0
     real = (offset >= -position) & (offset <= following)
     inside = min(max(offset, -position), following + rules[FINAL_ROW])
     if rules[FILL] == ZERO and inside != offset:

@@ -99,8 +99,12 @@ def late_error(fault: Fault, fields: Iterable[Any]) -> Exception:
         )
     else:
         error = no_mass_error()
+    return rejected(call, error, fault.dropped)
+
+
+def rejected(call: str, error: Exception, dropped: int) -> Exception:
     message = f"The GPU rejected an earlier call, {call}, which changed nothing: {error}"
-    if fault.dropped:
-        later = "1 later change" if fault.dropped == 1 else f"{fault.dropped} later changes"
+    if dropped:
+        later = "1 later change" if dropped == 1 else f"{dropped} later changes"
         message += f" It dropped {later} to this object too."
     return type(error)(message)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,8 +27,9 @@ _parameters = functools.cache(lambda kernel: parameters_of(KERNELS[kernel].funct
 class Call:
     """Notes calls of kernels, which `results` then makes one call of XLA's. A fault stops it there."""
 
-    def __init__(self, platform: str, entries: Entries | None = None) -> None:
-        self._platform, self._entries = platform, entries or Entries()
+    def __init__(self, platform: str, entries: Entries, leaves: Mapping[str, jax.Array]) -> None:
+        self._platform, self._entries, self._leaves = platform, entries, leaves
+        self._held: dict[str, Array] = {}
         self._arrays: list[Memory] = []
         self._operands: list[jax.Array | np.ndarray] = []
         self._steps: list[Step] = []
@@ -48,6 +49,13 @@ class Call:
         # JAX may read a NumPy array in place, after the caller has gone on to reuse it.
         self._operands.append(flat.copy() if isinstance(flat, np.ndarray) else flat)
         return self._new(flat.size, flat.dtype, True)
+
+    def leaves(self, *names: str) -> list[Any]:
+        """`hold` for some of the object's own arrays, by name. One that it lacks is None."""
+        for name in names:
+            if name in self._leaves and name not in self._held:
+                self._held[name] = self.hold(self._leaves[name])
+        return list(map(self._held.get, names))
 
     def wide(self, flat: jax.Array | np.ndarray) -> Array:
         """`hold` for indices or values, which come with 32 bits, with 64, or as pairs of uint32."""
@@ -84,9 +92,8 @@ class Call:
         """Return the `source` and `columns` with which a kernel stores new values of some fields."""
         arrays = list(map(self.hold, flats))
         if self._platform == "cuda":
-            return tuple(zip(arrays, (field.size for field in fields), strict=True)), Columns(
-                tuple(fields), tuple(columns)
-            )
+            source = tuple(zip(arrays, (field.size for field in fields), strict=True))
+            return source, Columns(tuple(fields), tuple(columns))
         words: list[int | Array] = []
         for column, array in zip(columns, arrays, strict=True):
             words += column._replace(start=array, step=column.size)  # type: ignore[arg-type]
@@ -121,17 +128,28 @@ class Call:
         self.run(f"narrow_{wide.dtype}", wide, narrow)
         return narrow
 
-    def results(self, *arrays: Array) -> list[jax.Array]:
+    def results(self, *arrays: Array, faults: int | None = None) -> list[jax.Array]:
         """Make the calls, and return some arrays as they are afterwards. Without x64 they have 32 bits.
 
         What is written is changed in place, if nothing needs it as it was.
         """
         numbers = [self._narrowed(array).number for array in arrays]
-        program = Program(self._platform, self._entries, tuple(self._arrays), tuple(self._steps))
+        program = Program(self._platform, self._entries, tuple(self._arrays), tuple(self._steps), faults)
         found = dict(zip(program.operands(), self._operands, strict=True))
         if math.prod(self._entries.shape):
             found.update(zip(program.results(), run_program(program, self._operands), strict=True))
         return [found[n] if n in found else jnp.zeros(*self._arrays[n][:2]) for n in numbers]
+
+    def changed(self) -> dict[str, jax.Array]:
+        """Make the calls, and return the object's arrays that they write."""
+        written = {name: array for name, array in self._held.items() if self._arrays[array.number].written}
+        faults = None
+        if (before := self._leaves.get("faults")) is not None:
+            # A GPU drops every change after a refusal, and the last word counts them.
+            written["faults"] = self.hold(before.at[-1].add(before.any().astype(before.dtype)))
+            faults = written["faults"].number
+            self._arrays[faults] = self._arrays[faults]._replace(written=True)
+        return dict(zip(written, self.results(*written.values(), faults=faults), strict=True))
 
     def compute(self, dtype: type, kernel: str, *arguments: Any) -> jax.Array:
         """End with a kernel whose last array has a number for each entry, and return that."""

@@ -11,13 +11,14 @@ from ctypes import POINTER, c_int64, c_void_p
 import numpy as np
 
 from ..._checks.inputs import index_error, no_mass_error, value_error
+from ..._checks.slots import join_error, slots_error
 from ...kernels.cpu import KERNELS, loader, xla
-from ...kernels.shared.layout import BAD_INDEX, BAD_RANGE, BAD_VALUE, OK
+from ...kernels.shared.layout import BAD_INDEX, BAD_JOIN, BAD_RANGE, BAD_VALUE, FAULT_BITS, OK
 from ...kernels.shared.signatures import flattened, parameters_of
 from ...kernels.shared.tree import root
 from . import _interface
 from ._inputs import as_pairs, beta_error
-from ._program import Array, Group, Program, Table
+from ._program import Array, Group, Program, Table, expectation_error
 
 _lock = threading.Lock()
 _NUMBERS = {name: number for number, name in enumerate(sorted(KERNELS), 1)}
@@ -85,7 +86,16 @@ def _arrays_of(kernel: str, address: int) -> dict[str, np.ndarray]:
 
 
 def _refusal(program: Program, step: int, fault: int, address: int) -> Exception:
-    arrays, (shape, limit, bounds) = _arrays_of(program.steps[step].kernel, address), program.entries
+    (kernel, arguments), (shape, limit, bounds, names) = program.steps[step], program.entries
+    arrays = _arrays_of(kernel, address)
+    if kernel == "expect":
+        return expectation_error(arguments[-1], arrays["word"].item(), *arrays.get("value", ()))
+    if fault % 2**FAULT_BITS == BAD_JOIN:
+        place, column = divmod(fault >> FAULT_BITS, len(names))
+        return join_error(names[column], place % shape[-1], "done must be true at the step before")
+    written = arrays.get("written", arrays.get("ring[1]"))
+    if fault == BAD_INDEX and written is not None and "drawn" not in arrays:
+        return slots_error(arrays["indices"].reshape(shape), np.minimum(written, limit // len(written)))
     if fault == BAD_INDEX:
         return index_error(arrays["indices"].reshape(shape), "indices", limit)
     if fault == BAD_VALUE and "targets" in arrays:

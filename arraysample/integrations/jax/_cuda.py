@@ -7,22 +7,39 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..._arrays.ops import Ops
 from ..._buffers.gpu_stager import GpuStager
 from ..._devices.cuda.driver import Driver, Raw
-from ..._devices.cuda.faults import late_error
+from ..._devices.cuda.faults import late_error, rejected
 from ...kernels.cuda import FUNCTIONS, keyed
-from ...kernels.cuda.launcher import Launcher
+from ...kernels.cuda.launcher import Call, Fault, Launcher
+from ...kernels.cuda.protocol import CODE, REPORT_WORDS, STATUS_WORDS, TICKET
 from ...kernels.shared.layout import BAD_RANGE
 from ._inputs import beta_error
-from ._program import Array, Columns, Group, Program, Table
+from ._program import Array, Columns, Group, Program, Table, expectation_error
 
 _FUNCTIONS = {**FUNCTIONS, "copy_into": keyed.copy_into}
 _lock = threading.RLock()
-# By ordinal. A result that is only read has nowhere to keep a fault, so all objects on a GPU share a report.
-_launchers: dict[int, Launcher] = {}
+_launchers: dict[int, _Launcher] = {}  # By ordinal.
+_CHANGES = "write", "update_slots", "append_items", "append_steps", "write_items", "expect"
+
+# The length of an object's leaf `faults`: a launcher's status and report, and a count of dropped changes.
+FAULTS_LENGTH = 2 * (STATUS_WORDS + REPORT_WORDS + 1)
+
+
+class _Launcher(Launcher):
+    """A change keeps its refusal in the new object's `faults`. A read has none, and uses this one's report."""
+
+    faults: Raw = None
+
+    def new_call(self, function: str) -> Call:
+        if self.faults is None:
+            return super().new_call(function)
+        return self.faults[:STATUS_WORDS], self.faults[STATUS_WORDS:], 1 + _CHANGES.index(function)
 
 
 class Context(Protocol):
@@ -46,7 +63,7 @@ _XLA = _Xla()
 
 
 @contextlib.contextmanager
-def _launching(ordinal: int, stream: int) -> Iterator[Launcher]:
+def _launching(ordinal: int, stream: int) -> Iterator[_Launcher]:
     """Select a GPU and XLA's stream, and order that after the last use of the launcher's scratch."""
     with _lock:
         _XLA.handle, launcher = stream, _launchers.get(ordinal)
@@ -54,7 +71,7 @@ def _launching(ordinal: int, stream: int) -> Iterator[Launcher]:
         with driver.select():
             driver.begin()
             try:
-                yield launcher or _launchers.setdefault(ordinal, Launcher(driver))
+                yield launcher or _launchers.setdefault(ordinal, _Launcher(driver))
             finally:
                 driver.end()
 
@@ -88,20 +105,33 @@ def launch(program: Program, context: Context, results: Sequence[Buffer], *opera
         # With another GPU selected, CuPy would copy these.
         whole = dict(zip(numbers, map(driver.cupy.asarray, [*operands[1:], *results[1:]]), strict=True))
         for lane in np.ndindex(whole[numbers[-1]].shape[:-1]):
-            launcher.resume()  # Another object's rejection must not hold this one back.
             arrays = {number: _lane_of(array, lane) for number, array in whole.items()}
+            launcher.faults = None if program.faults is None else arrays[program.faults].view(np.int64)
             for kernel, arguments in program.steps:
                 _FUNCTIONS[kernel](launcher, *(_argument(driver, arrays, given) for given in arguments))
 
 
-def check() -> None:
-    """Wait for the kernels that were launched, and raise the error of the first call that they rejected."""
+def _error(fault: Fault) -> Exception:
+    value = np.int64(fault.value).view(np.float64).item()
+    if fault.function == "expect":
+        return rejected("on a buffer", expectation_error(fault.limit, fault.position, value), fault.dropped)
+    return rejected("sample()", beta_error(value), 0) if fault.code == BAD_RANGE else late_error(fault, ())
+
+
+def own_error(faults: jax.Array) -> Exception | None:
+    """Return the error of the first lane of a leaf `faults` that holds a refusal."""
+    for shard in jnp.asarray(faults).addressable_shards:
+        for lane in np.array(shard.data).view(np.int64).reshape(-1, FAULTS_LENGTH // 2).tolist():
+            if (report := lane[STATUS_WORDS:-1])[TICKET]:
+                return _error(Fault._make([_CHANGES[report[TICKET] - 1], *report[CODE:], lane[-1] >> 32]))
+    return None
+
+
+def check_reads() -> None:
+    """Wait for the kernels that were launched, and raise the error of the first read that they rejected."""
     with _lock:
         for ordinal in _launchers:
             with _launching(ordinal, 0) as launcher:
                 fault = launcher.take_fault()
-            if fault and fault.code == BAD_RANGE:
-                error = beta_error(np.int64(fault.value).view(np.float64).item())
-                raise ValueError(f"The GPU rejected an earlier call, sample(): {error}")
             if fault:
-                raise late_error(fault, ())
+                raise _error(fault._replace(dropped=0))

@@ -14,12 +14,7 @@ import numpy as np
 
 from ..._arrays.frameworks import ArrayLike
 from ..._checks.arguments import Size, real_number, shape_of
-from ..._checks.inputs import (
-    check_integer_dtype,
-    check_real_dtype,
-    host_floats,
-    host_integers,
-)
+from ..._checks.inputs import check_integer_dtype, check_real_dtype, host_array, host_floats, host_integers
 from ..._samplers.policies import MOST_EXPONENT
 
 
@@ -43,6 +38,13 @@ def in_jax(value: ArrayLike) -> jax.Array | None:
     ):
         return jnp.asarray(value)
     return value if isinstance(value, jax.Array) else None
+
+
+def array_of(value: ArrayLike, name: str) -> jax.Array | np.ndarray:
+    array = in_jax(value)
+    if array is not None and not isinstance(array.dtype, np.dtype):
+        raise TypeError(f"{name} has dtype {array.dtype}. Store a key as jax.random.key_data(key).")
+    return host_array(value, name) if array is None else array
 
 
 def indices_of(value: ArrayLike, name: str = "indices") -> Operand:

@@ -10,6 +10,20 @@ from ..._checks.inputs import PRIORITIES, Bounds
 from ..._schema.fields import Field
 from ...kernels.shared.columns import Column
 
+# The `reason` of the kernel `expect`: the number of a field that a value would not survive in, or FOREIGN.
+CAST_FIELDS: dict[Field, int] = {}
+FOREIGN = -1
+
+
+def expectation_error(reason: int, place: int = 0, value: float = 0.0) -> ValueError:
+    if reason == FOREIGN:
+        return ValueError(
+            "These leaves are of a buffer with other fields or settings. Restore them into a buffer that is "
+            "built as the saved one was."
+        )
+    field = list(CAST_FIELDS)[reason]
+    return field.survival_error(f"{field.name}[{place}]", value)
+
 
 class Array(NamedTuple):
     """One of a program's arrays, as a kernel reads it."""
@@ -52,13 +66,12 @@ class Entries(NamedTuple):
     shape: tuple[int, ...] = ()
     limit: int = 0
     bounds: Bounds = PRIORITIES
+    names: tuple[str, ...] = ()  # Of the columns of new values.
 
 
 class Step(NamedTuple):
     kernel: str
-    arguments: tuple[
-        Any, ...
-    ]  # Numbers, the types above, or a GPU's `source`: arrays with their items' sizes.
+    arguments: tuple[Any, ...]  # Numbers, the types above, or a GPU's `source`: arrays with their sizes.
 
 
 class Program(NamedTuple):
@@ -66,6 +79,7 @@ class Program(NamedTuple):
     entries: Entries
     arrays: tuple[Memory, ...]
     steps: tuple[Step, ...]
+    faults: int | None = None  # The array in which a GPU leaves a refusal, if the program changes an object.
 
     def operands(self) -> list[int]:
         return [number for number, memory in enumerate(self.arrays) if memory.given]

@@ -1,7 +1,8 @@
-"""What the three classes share: being a pytree, living on a platform, and the ordinary classes' states."""
+"""What the classes share: being a pytree, living on a platform, and the ordinary classes' states."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
@@ -9,13 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._devices.backend import open_backend
+from ..._devices.backend import Backend, open_backend
 from ..._nesting.structure import loaded_type, type_name
 from ..._state.stateful import State, Stateful
 from ...kernels.shared.layout import CAPACITY, NONZERO, SERIAL, TOP, USED
 from ...kernels.shared.priority import LAST_SERIAL
 from . import _cuda
+from ._calls import Call
 from ._inputs import as_pairs
+from ._program import Entries
 
 Device: TypeAlias = str | jax.Device | None
 Self = TypeVar("Self", bound="Pytree")
@@ -61,8 +64,12 @@ def find_place(device: Device) -> Place:
     return Place(_platform_of(device), device)
 
 
-def zeros(place: Place, shape: tuple[int, ...], dtype: type | np.dtype) -> jax.Array:
-    return jnp.zeros(shape, dtype, device=place.device)
+def host() -> Backend:
+    return open_backend("cpu", None)
+
+
+def zeros(place: Place, length: int) -> jax.Array:
+    return jnp.zeros(length, np.uint32, device=place.device)
 
 
 def within_plan(meta: jax.Array, planned: bytes) -> jax.Array:
@@ -87,12 +94,16 @@ class Static(NamedTuple):
 class Pytree:
     __slots__ = ("__weakref__", "_leaves", "_static")
 
-    _ORDINARY: ClassVar[type[Stateful]]
+    _ORDINARY: ClassVar[Any]  # The ordinary class of the same name.
     _static: Static
     _leaves: tuple[jax.Array, ...]
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten_with_keys, cls._unflatten, cls._flatten)
+        with contextlib.suppress(ImportError):  # Flax saves only the classes that it has been told of.
+            from flax.serialization import register_serialization_state
+
+            register_serialization_state(cls, cls._named, cls._restored)
 
     def _flatten(self) -> tuple[tuple[jax.Array, ...], Static]:
         return self._leaves, self._static
@@ -109,19 +120,38 @@ class Pytree:
 
     def _hold(self, place: Place, plan: Hashable, **leaves: jax.Array | np.ndarray) -> None:
         """Fill a new object."""
+        if place.platform == "cuda":
+            leaves["faults"] = zeros(place, _cuda.FAULTS_LENGTH)
         kinds = tuple((name, leaf.shape, leaf.dtype) for name, leaf in leaves.items())
         self._static = Static(place.platform, plan, kinds)
         self._leaves = tuple(jax.device_put(leaf, place.device) for leaf in leaves.values())
 
-    def _with(self: Self, *leaves: jax.Array) -> Self:
-        """Return an object whose first leaves are these."""
-        return self._unflatten(self._static, (*leaves, *self._leaves[len(leaves) :]))
+    @property
+    def _plan(self) -> Any:
+        return self._static.plan
+
+    def _named(self) -> dict[str, jax.Array]:
+        return {name: leaf for (name, _, _), leaf in zip(self._static.leaves, self._leaves, strict=True)}
+
+    def _with(self: Self, **changed: jax.Array) -> Self:
+        return self._unflatten(self._static, (self._named() | changed).values())
+
+    def _restored(self: Self, saved: Mapping[str, Any]) -> Self:
+        if saved.keys() != self._named().keys():
+            raise ValueError(
+                f"The saved leaves, {list(saved)}, are of an object with other fields or settings than this "
+                f"{type(self).__name__}. Restore them into one that is built as the saved one was."
+            )
+        return self._with(**saved)
+
+    def _call(self, entries: Entries) -> Call:
+        return Call(self._static.platform, entries, self._arrays())
 
     def _stack_shape(self) -> tuple[int, ...]:
         """Return the leading axes that `vmap` or `scan` has given the leaves."""
         return tuple(np.shape(self._leaves[0])[:-1])
 
-    def _arrays(self) -> list[jax.Array]:
+    def _arrays(self) -> dict[str, jax.Array]:
         """Return the leaves, once they are found to be what the kernels take them for."""
         for (name, shape, dtype), leaf in zip(self._static.leaves, self._leaves, strict=True):
             found = getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
@@ -131,20 +161,25 @@ class Pytree:
                     f"{dtype} of shape {shape}. If it is a stack of states, call this under jax.vmap, or "
                     "take one with jax.tree.map(lambda leaf: leaf[i], stack)."
                 )
-        return [jnp.asarray(leaf) for leaf in self._leaves]
+        return {name: jnp.asarray(leaf) for name, leaf in self._named().items()}
 
     def _ordinary(self) -> Stateful:
         """Return an object of the ordinary class, with seed 0, that holds the same."""
         raise NotImplementedError
 
-    def _adopt(self, ordinary: Any, place: Place) -> None:
-        """Fill a new object from one of the ordinary class, which nobody else may have."""
+    def _adopt(self, state: Any, place: Place) -> None:
+        """Fill a new object from what the ordinary class builds on the host, which nobody else may have."""
         raise NotImplementedError
+
+    def _pickled_options(self) -> State:
+        """Return the arguments with which `from_state_dict` gives back the same treedef."""
+        return {}
 
     def check(self) -> None:
         """Wait for this state, and raise the error of any call that was refused. Call it outside `jit`.
 
-        On a GPU that is the first refusal, on any object of this module, since the last check.
+        On a GPU that is a refused change that led to this state, which then takes changes again; or else a
+        refused read of any object since the last check.
         """
         if any(isinstance(leaf, jax.core.Tracer) for leaf in self._leaves):
             raise TypeError(
@@ -153,7 +188,11 @@ class Pytree:
             )
         jax.block_until_ready(self._leaves)
         if self._static.platform == "cuda":
-            _cuda.check()
+            faults = self._named()["faults"]
+            if error := _cuda.own_error(faults):
+                self._leaves = self._with(faults=faults * 0)._leaves
+                raise error
+            _cuda.check_reads()
 
     def state_dict(self) -> State:
         """Return the state as the ordinary class of this name would, with the random stream of seed 0."""
@@ -171,7 +210,7 @@ class Pytree:
             device: "cpu", "cuda", "cuda:N" or a `jax.Device`; by default JAX's own.
         """
         place, made = find_place(device), object.__new__(cls)
-        made._adopt(cls._ORDINARY._from_state(state, open_backend("cpu", None)), place)
+        made._adopt(cls._ORDINARY._checked_state(state, host()), place)
         return made
 
     def __getstate__(self) -> State:
@@ -182,10 +221,11 @@ class Pytree:
             ordinary = self._unflatten(self._static, [leaf[lane] for leaf in self._leaves])._ordinary()
             types = [cls for cls in ordinary._item_types() if loaded_type(type_name(cls)) is cls]
             states.append({**ordinary.state_dict(), "family": None, "types": types})
-        return {"device": self._static.platform, "shape": shape, "states": states}
+        return {"device": self._static.platform, "shape": shape, "states": states, **self._pickled_options()}
 
     def __setstate__(self, pickled: State) -> None:
-        lanes = [self.from_state_dict(state, device=pickled["device"]) for state in pickled["states"]]
+        options = {key: pickled[key] for key in ("device", "example") if key in pickled}
+        lanes = [self.from_state_dict(state, **options) for state in pickled["states"]]
         self._static, self._leaves = lanes[0]._static, lanes[0]._leaves
         if shape := pickled["shape"]:
             columns = zip(*(lane._leaves for lane in lanes), strict=True)
@@ -196,7 +236,7 @@ class Pytree:
 
     def __deepcopy__(self: Self, memo: dict[int, object]) -> Self:
         """The copy outlives a donation of the original."""
-        return self._with(*map(jnp.copy, self._leaves))
+        return jax.tree.map(jnp.copy, self)
 
     def __repr__(self) -> str:
         static = self._static

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..._arrays.frameworks import ArrayLike
 from ..._checks.arguments import Integer, Size, item_count
-from ..._checks.inputs import PREFIX_SUMS, weight_bounds
+from ..._checks.inputs import PREFIX_SUMS, check_item_limit, host_floats, weight_bounds
 from ..._samplers import alias, trees
+from ..._state.stream import Stream
 from ...kernels.shared.layout import DEPTH, NONZERO, OFFSETS, SUM, lay_out_tree
-from ._calls import Call
 from ._inputs import (
     Operand,
     as_pairs,
@@ -26,7 +26,7 @@ from ._inputs import (
     values_for,
 )
 from ._program import Entries
-from ._pytree import Device, Place, Pytree, find_place, within_plan, zeros
+from ._pytree import Device, Place, Pytree, find_place, host, within_plan, zeros
 
 
 class Plan(NamedTuple):
@@ -58,7 +58,7 @@ class SumTree(Pytree):
     def __init__(self, capacity: Integer, *, device: Device = None) -> None:
         capacity, place = item_count(capacity), find_place(device)
         meta, length = lay_out_tree(capacity, SUM, True, False)
-        nodes = zeros(place, (2 * length,), np.uint32)
+        nodes = zeros(place, 2 * length)
         self._hold(place, Plan(capacity, meta.tobytes()), nodes=nodes, meta=as_pairs(meta))
 
     @classmethod
@@ -69,45 +69,49 @@ class SumTree(Pytree):
             weights: A 1-D array of finite, non-negative numbers. It may be traced.
             device: "cpu", "cuda", "cuda:N" or a `jax.Device`; by default JAX's own.
         """
-        if not _is_traced(weights):
-            place, tree = find_place(device), object.__new__(cls)
-            tree._adopt(trees.SumTree.from_weights(weights, seed=0), place)
-            return tree
-        shape, flat = floats_of(weights, "weights")
+        check_item_limit(weights, "weights")
+        shape, flat = floats_of(
+            weights if _is_traced(weights) else host_floats(weights, "weights"), "weights"
+        )
         if len(shape) != 1 or shape == (0,):
             raise ValueError(f"weights has shape {shape}; pass a 1-D array of at least one weight.")
-        return cls(shape[0], device=device)._written(indices_of(jnp.arange(shape[0])), flat, "weights")
+        if _is_traced(weights):
+            return cls(shape[0], device=device)._written(indices_of(jnp.arange(shape[0])), flat, "weights")
+        tree, leaves = object.__new__(cls), flat.view(np.float64)
+        tree._adopt(cls._ORDINARY._built(host(), shape[0], None, leaves, "weights"), find_place(device))
+        return tree
 
-    def _adopt(self, ordinary: trees.SumTree, place: Place) -> None:
-        nodes = ordinary._state.nodes
+    def _adopt(self, state: trees.TreeState, place: Place) -> None:
+        nodes = state.nodes
         empty = nodes.meta.copy()
         empty[NONZERO] = 0
         plan = Plan(nodes.capacity, empty.tobytes())
         self._hold(place, plan, nodes=as_pairs(nodes.values), meta=as_pairs(nodes.meta))
 
     def _ordinary(self) -> trees.SumTree:
-        return trees.SumTree.from_weights(from_pairs(self._arrays()[0], np.float64)[: len(self)], seed=0)
+        return trees.SumTree.from_weights(
+            from_pairs(self._arrays()["nodes"], np.float64)[: len(self)], seed=0
+        )
 
-    def _tree(self) -> tuple[jax.Array, jax.Array]:
-        nodes, meta = self._arrays()
-        return nodes, within_plan(meta, self._static.plan.meta)
+    def _arrays(self) -> dict[str, jax.Array]:
+        arrays = super()._arrays()
+        return arrays | {"meta": within_plan(arrays["meta"], self._plan.meta)}
 
     def _indices(self, indices: ArrayLike | slice) -> Operand:
         return indices_of(np.arange(*indices.indices(len(self))) if type(indices) is slice else indices)
 
     def _written(self, indices: Operand, values: jax.Array | np.ndarray, name: str) -> SumTree:
         bounds = weight_bounds(name, len(self))
-        call = Call(self._static.platform, Entries(indices.shape, len(self), bounds))
-        tree = list(map(call.hold, self._tree()))
-        call.run("write", *tree, indices.flat, values, 0.0, bounds.high)
-        return self._with(*call.results(*tree))
+        call = self._call(Entries(indices.shape, len(self), bounds))
+        call.run("write", *call.leaves("nodes", "meta"), indices.flat, values, 0.0, bounds.high)
+        return self._with(**call.changed())
 
     def _read(self, indices: Operand, limit: int) -> jax.Array:
-        call = Call(self._static.platform, Entries(indices.shape, limit))
-        return call.compute(np.float64, "read", self._arrays()[0], limit, -1, indices.flat)
+        call = self._call(Entries(indices.shape, limit))
+        return call.compute(np.float64, "read", *call.leaves("nodes"), limit, -1, indices.flat)
 
     def __len__(self) -> int:
-        return self._static.plan.capacity
+        return self._plan.capacity
 
     def set(self, indices: ArrayLike | slice, values: ArrayLike) -> SumTree:
         """Return a tree with some weights replaced. Among duplicates the last wins.
@@ -130,7 +134,7 @@ class SumTree(Pytree):
     @property
     def total(self) -> jax.Array:
         """The sum of the weights, rounded to float32 without x64."""
-        meta = np.frombuffer(self._static.plan.meta, np.int64)
+        meta = np.frombuffer(self._plan.meta, np.int64)
         root = int(meta[OFFSETS + meta[DEPTH]])
         return self._read(indices_of(root), root + 1)
 
@@ -141,8 +145,8 @@ class SumTree(Pytree):
             prefix_sums: Numbers from 0 to `total`, of any shape. The result has that shape.
         """
         shape, flat = floats_of(prefix_sums, "prefix_sums")
-        call = Call(self._static.platform, Entries(shape, bounds=PREFIX_SUMS))
-        arrays = *map(call.hold, self._tree()), call.wide(flat)
+        call = self._call(Entries(shape, bounds=PREFIX_SUMS))
+        arrays = *call.leaves("nodes", "meta"), call.wide(flat)
         if flat.dtype == np.float32 or not jax.config.jax_enable_x64:
             call.run("unround_total", *arrays)
         return call.compute(np.int64, "search", *arrays)
@@ -156,8 +160,9 @@ class SumTree(Pytree):
             stratified: Draw once from each of `size[-1]` equal slices of the total, in order.
         """
         words, (shape, width) = key_of(key), draws_of(size)
-        call = Call(self._static.platform, Entries(shape))
-        return call.compute(np.int64, "keyed_sample", *self._tree(), words, width if stratified else 0)
+        call = self._call(Entries(shape))
+        strata = width if stratified else 0
+        return call.compute(np.int64, "keyed_sample", *call.leaves("nodes", "meta"), words, strata)
 
 
 class AliasSampler(Pytree):
@@ -181,18 +186,17 @@ class AliasSampler(Pytree):
                 "weights is traced, but an alias table is built on the host. Build the AliasSampler outside "
                 "the transformed function, or use SumTree.from_weights."
             )
-        self._adopt(alias.AliasSampler(weights, seed=0), find_place(device))
+        self._adopt(self._ORDINARY._built(host(), weights, Stream.from_seed(0)), find_place(device))
 
-    def _adopt(self, ordinary: alias.AliasSampler, place: Place) -> None:
-        state = ordinary._state
+    def _adopt(self, state: alias.AliasState, place: Place) -> None:
         weights = state.weights[: state.size]
         self._hold(place, Plan(state.size), table=as_pairs(state.table), weights=as_pairs(weights))
 
     def _ordinary(self) -> alias.AliasSampler:
-        return alias.AliasSampler(from_pairs(self._arrays()[1], np.float64), seed=0)
+        return alias.AliasSampler(from_pairs(self._arrays()["weights"], np.float64), seed=0)
 
     def __len__(self) -> int:
-        return self._static.plan.capacity
+        return self._plan.capacity
 
     def sample(self, key: jax.Array, size: Size) -> jax.Array:
         """Draw items with replacement, in proportion to their weights.
@@ -202,5 +206,5 @@ class AliasSampler(Pytree):
             size: How many to draw, or a shape. It cannot be traced.
         """
         words, (shape, _) = key_of(key), draws_of(size)
-        call = Call(self._static.platform, Entries(shape))
-        return call.compute(np.int64, "keyed_alias", self._arrays()[0], words)
+        call = self._call(Entries(shape))
+        return call.compute(np.int64, "keyed_alias", *call.leaves("table"), words)

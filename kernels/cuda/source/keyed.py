@@ -6,15 +6,17 @@ import numpy as np
 
 from ...shared import shared
 from ...shared.alias import resolve, slot_and_coin
-from ...shared.layout import BAD_RANGE, DEPTH
+from ...shared.layout import BAD_CAST, BAD_RANGE, DEPTH
 from ...shared.power import bits_of
-from ...shared.signatures import Floats, Floats32, Ints, Ints32, Words
+from ...shared.signatures import Bytes, Floats, Floats32, Ints, Ints32, Words
+from ...shared.trajectory import PROBE_WORDS
 from ...shared.tree import bad_value, root
 from .common import Call, kernel, reject, thread, threads, twin
 from .priority import draw_slots, draw_uniform
+from .ring import find_windows
 from .tree import sample
 
-for _kernel in (draw_slots, draw_uniform, sample):
+for _kernel in (draw_slots, draw_uniform, find_windows, sample):
     shared(_kernel)
 
 
@@ -60,6 +62,28 @@ def keyed_draw_slots(
         )  # fmt: skip
     else:
         draw_uniform(meta, stamps, key[0], 0, count, indices, weights, drawn, status, unread, ticket)
+
+
+@twin
+def keyed_windows(
+    marks: Ints,
+    written: Ints,
+    rules: Ints,
+    probes: Ints,
+    key: Ints,
+    indices: Ints,
+    masks: Bytes,
+    steps: Ints,
+    slots: Ints,
+) -> None:
+    count = len(probes) // PROBE_WORDS
+    find_windows(marks, written, rules, probes, count, key[0], 0, indices, len(indices), slots, masks, steps)
+
+
+@twin
+def expect(word: Ints32, wanted: int, value: Floats, reason: int, call: Call) -> None:
+    if word[0] != wanted:
+        reject(call, BAD_CAST, word[0], bits_of(value[0]) if len(value) else 0, reason)
 
 
 @twin
