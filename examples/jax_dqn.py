@@ -1,4 +1,4 @@
-"""DQN with prioritized replay on CartPole, where the whole loop is one jitted scan, mapped over seeds.
+"""DQN with 3-step targets and prioritized replay on CartPole, as one jitted scan that is mapped over seeds.
 
     python examples/jax_dqn.py --seeds 4
 
@@ -11,19 +11,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from arraysample.integrations.jax import ReplayBuffer
+from arraysample.integrations.jax import TrajectoryBuffer
 
-ENVS, CAPACITY, BATCH, WARM_UP = 8, 20_000, 64, 500
+ENVS, CAPACITY, BATCH, N_STEP, WARM_UP = 8, 20_000, 64, 3, 64
 DISCOUNT, RATE, TARGET_RATE, LONGEST = 0.98, 2e-3, 0.02, 200
 
 Network = list[tuple[jax.Array, jax.Array]]
-
-
-class Transition(NamedTuple):
-    obs: jax.Array
-    action: jax.Array
-    next_obs: jax.Array
-    fell: jax.Array
 
 
 class Learner(NamedTuple):
@@ -31,7 +24,7 @@ class Learner(NamedTuple):
     target: Network
     mean: Network  # This and the next are Adam's moments.
     square: Network
-    buffer: ReplayBuffer
+    buffer: TrajectoryBuffer
 
 
 def reset(key: jax.Array) -> jax.Array:
@@ -65,12 +58,14 @@ def q_values(network: Network, obs: jax.Array) -> jax.Array:
 
 def learn(learner: Learner, key: jax.Array, progress: jax.Array) -> Learner:
     batch = learner.buffer.sample(key, BATCH, beta=0.4 + 0.6 * progress)
-    data, rows = batch.data, jnp.arange(BATCH)
-    best = q_values(learner.network, data.next_obs).argmax(1)
-    goal = jnp.where(data.fell, -1.0, DISCOUNT * q_values(learner.target, data.next_obs)[rows, best])
+    data, later, rows = batch.data, batch.next["obs"], jnp.arange(BATCH)
+    falls = data["fell"] & batch.masks["fell"]  # [N_STEP, BATCH]. The only reward is -1, for a fall.
+    rewards = -(DISCOUNT ** jnp.arange(N_STEP)) @ falls
+    value = q_values(learner.target, later)[rows, q_values(learner.network, later).argmax(1)]
+    goal = rewards + ~falls.any(0) * DISCOUNT**batch.steps * value
 
     def loss(network: Network) -> tuple[jax.Array, jax.Array]:
-        errors = q_values(network, data.obs)[rows, data.action] - goal
+        errors = q_values(network, data["obs"])[rows, data["action"]] - goal
         return jnp.mean(batch.weights * errors**2), errors
 
     slopes, errors = jax.grad(loss, has_aux=True)(learner.network)
@@ -94,20 +89,24 @@ def train(key: jax.Array, steps: int) -> jax.Array:
             q_values(learner.network, obs).argmax(1),
         )
         next_obs, fell = push(obs, action)
-        learner = learner._replace(buffer=learner.buffer.extend(Transition(obs, action, next_obs, fell)))
-        # The size is the same for every seed, so under vmap this stays a real branch.
-        learner = jax.lax.cond(
-            learner.buffer.size >= WARM_UP, learn, lambda same, *_: same, learner, draw, progress
-        )
         age += 1
         over = fell | (age == LONGEST)
+        buffer = learner.buffer.add(
+            {"obs": obs, "action": action, "fell": fell}, over, final={"obs": next_obs}
+        )
+        learner = learner._replace(buffer=buffer)
+        # Progress is the same for every seed, so under vmap this stays a real branch.
+        learner = jax.lax.cond(
+            progress >= WARM_UP / steps, learn, lambda same, *_: same, learner, draw, progress
+        )
         obs = jnp.where(over[:, None], reset(restart), next_obs)
         return (learner, obs, jnp.where(over, 0, age)), jnp.where(over, age, 0)
 
     initial, first, rest = jax.random.split(key, 3)
     network = new_network(initial)
     zeros = jax.tree.map(jnp.zeros_like, network)
-    buffer = ReplayBuffer(CAPACITY, Transition(jnp.zeros(4), 0, jnp.zeros(4), False))
+    example, windows = {"obs": jnp.zeros(4), "action": 0, "fell": False}, {"fell": range(N_STEP)}
+    buffer = TrajectoryBuffer(CAPACITY, example, ENVS, windows, n_step=N_STEP, next_fields=["obs"])
     carry = Learner(network, network, zeros, zeros, buffer), reset(first), jnp.zeros(ENVS, int)
     _, lengths = jax.lax.scan(step, carry, (jax.random.split(rest, steps), jnp.arange(steps) / steps))
     tenths = lengths.reshape(10, -1)

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from arraysample.integrations.jax import ReplayBuffer, SumTree
+from arraysample.integrations.jax import ReplayBuffer, SumTree, TrajectoryBuffer
 
 KEYS = jax.random.split(jax.random.key(0), 4)
 VALUES = jnp.array([1.0, 101.0, 7.0, 20.0])
@@ -19,16 +19,21 @@ def mesh_of(kind):
 
 
 def start(value):
-    return ReplayBuffer(5000, 0.0).add(value), SumTree(5000).set(3, value)
+    steps = TrajectoryBuffer(5000, {"x": 0.0}, windows={"x": range(2)}, autoreset="same_step")
+    steps = steps.add({"x": value[None]}, [False])
+    return ReplayBuffer(5000, 0.0).add(value), SumTree(5000).set(3, value), steps
 
 
 def train(state, key):
     def step(state, key):
-        buffer, tree = state
+        buffer, tree, steps = state
         buffer = buffer.add(jax.random.uniform(key))
         batch = buffer.sample(key, 4)
         tree = tree.set(batch.indices, batch.data)
-        return (buffer.update(batch, batch.data), tree), batch.data.sum() + tree.total
+        steps = steps.add({"x": batch.data[:1]}, [False])
+        windows = steps.sample(key, 2)
+        state = buffer.update(batch, batch.data), tree, steps.update(windows, windows.data["x"][0])
+        return state, batch.data.sum() + tree.total + windows.data["x"].sum()
 
     return jax.lax.scan(step, state, jax.random.split(key, 3))
 
@@ -47,11 +52,12 @@ def slope(buffer):
 
 def gradients_are_summed_under_shard_map():
     def run(values):
-        return slope(ReplayBuffer(4, 0.0).add(values[0]))[None]
+        steps = TrajectoryBuffer(4, 0.0, autoreset="same_step").add(values, [True])
+        return jnp.stack([slope(ReplayBuffer(4, 0.0).add(values[0])), slope(steps)])
 
     mapped = jax.shard_map(run, mesh=mesh_of(AxisType.Auto), in_specs=P("lanes"), out_specs=P("lanes"))
     for function in (mapped, jax.jit(mapped)):
-        assert function(VALUES[:2]).tolist() == [51, 51]
+        assert function(VALUES[:2]).tolist() == [51] * 4
 
 
 def scans_under_shard_map_and_pmap():
