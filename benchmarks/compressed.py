@@ -123,7 +123,7 @@ def _decoding(buffer: TrajectoryBuffer) -> Fed:
 
 
 def _torchrl(game: str, size: int = 1000, **codec: Callable) -> Callable:
-    """Its storage holds both stacks of each transition. It is short, since it counts its items in each draw."""
+    """Its storage holds both stacks of each transition. It is short, since each draw counts its items."""
     buffer = torchrl.data.ReplayBuffer(storage=torchrl.data.CompressedListStorage(size, **codec))
     for obs, next_obs, _ in itertools.islice(transitions(game), size):
         buffer.add(TensorDict({"obs": obs[0], "next_obs": next_obs[0]}))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,11 +16,14 @@ from .._arrays.host import ALIGNMENT
 from .._devices.backend import Backend, Raw
 from .._devices.staged import StagedBackend
 from .._schema.fields import Field
-from ..kernels.shared.columns import Column, as_words
+from ..kernels.cpu.pool import in_threads
+from ..kernels.shared.columns import ENTRIES, FIRST, SIZE, START, Column, as_words
 from .heap_reader import read_values
 
 _BYTES = np.dtype(np.uint8)
-_RECORD_BYTES = 1 << 24  # A record has a size limit, and beside so large a copy the views cost nothing.
+_THREAD_BYTES = 1 << 20  # Copying this much takes longer than waking a thread.
+_SHARES = 840  # Of a large copy. Up to eight threads divide them evenly.
+_MOST_SPARE = 1 << 28  # Bytes that a gather may keep for its next batch.
 
 
 def round_up(size: int) -> int:
@@ -45,8 +50,11 @@ def gather_for(backend: Backend, parts: Sequence[Part]) -> Gather:
         return VaryingGather(backend, parts)
     if isinstance(backend, StagedBackend):
         return ShippedGather(backend, parts)
-    small = sum(field.size * math.prod(shape) for field, _, shape in parts) < _RECORD_BYTES
-    return (RecordGather if backend.device == "cpu" and small and len(parts) > 1 else Gather)(backend, parts)
+    if backend.device != "cpu":
+        return GpuGather(backend, parts)
+    if sum(field.size * math.prod(shape) for field, _, shape in parts) >= 2 * _THREAD_BYTES:
+        return LargeGather(backend, parts)
+    return (RecordGather if len(parts) > 1 else Gather)(backend, parts)
 
 
 class Gather:
@@ -70,13 +78,61 @@ class Gather:
 
     def run(self, rows: Raw, heap: Raw, slots: Raw, *others: Raw) -> Iterator[Array]:
         """Return the `others`, which are fresh results of the same batch, and then the parts."""
-        backend = self._backend
-        memory, view = backend.empty(self._size, _BYTES), backend.view
-        backend.kernels.gather(rows, slots, self._columns, memory)
-        results = list(map(backend.export, others))
+        memory, results = self._copied(rows, slots), list(map(self._backend.export, others))
         for export, shape, dtype, start in self._outputs:
-            results.append(export(view(shape, dtype, memory, start)))
+            results.append(export(np.ndarray(shape, dtype, memory, start)))
         return iter(results)
+
+    def _copied(self, rows: Raw, slots: Raw) -> np.ndarray:
+        memory = self._backend.empty(self._size, _BYTES)
+        self._backend.kernels.gather(rows, slots, self._columns, memory)
+        return memory
+
+
+class _Loan:
+    """The base of every array over some memory, which it gives back once the last of those is gone."""
+
+    def __init__(self, memory: np.ndarray, spare: deque[np.ndarray]) -> None:
+        self.__array_interface__ = memory.__array_interface__
+        weakref.finalize(self, spare.append, memory).atexit = False
+
+
+class LargeGather(Gather):
+    """Copies on several threads, into memory that no result refers to. New pages cost more than the copy."""
+
+    __slots__ = ("_spare",)
+
+    def __init__(self, backend: Backend, parts: Sequence[Part]) -> None:
+        super().__init__(backend, parts)
+        self._spare: deque[np.ndarray] = deque(maxlen=0)
+
+    def _copied(self, rows: Raw, slots: Raw) -> np.ndarray:
+        spare, entries = self._spare, self._columns[:, ENTRIES]
+        memory = np.asarray(_Loan(spare.pop() if spare else self._backend.empty(self._size, _BYTES), spare))
+        if not spare.maxlen and self._size <= _MOST_SPARE:  # A shape that comes only once keeps nothing.
+            self._spare = deque(maxlen=1)
+
+        def copy(start: int, stop: int) -> None:
+            own, before = self._columns.copy(), entries * start // _SHARES
+            own[:, FIRST] += before
+            own[:, START] += before * own[:, SIZE]
+            own[:, ENTRIES] = entries * stop // _SHARES - before
+            self._backend.kernels.gather(rows, slots, own, memory)
+
+        in_threads(self._size // _THREAD_BYTES, _SHARES, copy)
+        return memory
+
+
+class GpuGather(Gather):
+    """Each part is an allocation of its own, from the framework's allocator."""
+
+    __slots__ = ()
+
+    def run(self, rows: Raw, heap: Raw, slots: Raw, *others: Raw) -> Iterator[Array]:
+        backend = self._backend
+        outs = [backend.empty(shape, dtype) for _, shape, dtype, _ in self._outputs]
+        backend.kernels.gather(rows, slots, self._columns, outs)
+        return iter([*map(backend.export, others), *map(backend.export_data, outs)])
 
 
 class RecordGather(Gather):

@@ -1,19 +1,40 @@
-"""Packing a buffer's new items into rows on the GPU, without waiting for it."""
+"""New values as the GPU's kernels take them, without waiting for it."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.dtypes import is_extension, same_size_integer
 from .._devices.cuda.driver import Driver, Raw, view
-from .._schema.fields import DONE, Field, Leading, pack_rows
+from .._devices.cuda.tensors import TorchArray
+from .._schema.fields import Field, Leading, pack_rows
 from ..kernels.cuda.launcher import Call, number_code, spread
+from ..kernels.cuda.protocol import ARRAYS
 from ..kernels.shared.columns import Column, as_words
 from .staged import Staged
+
+_MOST_SHAPES = 64
+
+
+class _Layout(NamedTuple):
+    """Where the kernels find each field, for one choice of those that are read where they lie."""
+
+    words: Raw  # The columns, on the device.
+    last: Column
+    packed: dict[int, Field]  # The others, by their places. They share rows in the first array.
+    width: int
+
+
+def _key(leaves: Sequence[Any], leading: Leading) -> tuple[Any, ...]:
+    return leading, *[type(leaf) is TorchArray and (leaf.dtype, leaf.shape) for leaf in leaves]
+
+
+def _lies_ready(leaf: Raw) -> bool:
+    return type(leaf) is TorchArray or (not isinstance(leaf, np.ndarray) and leaf.flags.c_contiguous)
 
 
 class GpuStager:
@@ -26,59 +47,82 @@ class GpuStager:
         fields: Sequence[Field],
         columns: Sequence[Column],
     ) -> None:
-        self._driver, self._cast_fields = driver, cast_fields
-        self._fields, self.width = [], 0
-        for field in fields:
-            is_done = field.number == DONE.number  # It is the last word of a packed row.
-            self._fields.append(field._replace(offset=self.width + 8 * is_done))
-            self.width += -(-field.size // 16) * 16
-        pairs = zip(columns, self._fields, strict=True)
-        self._columns = as_words(
-            column._replace(start=field.offset, step=self.width) for column, field in pairs
-        )
-        self.words: Raw = None
+        self._driver, self._cast_fields, self._fields, self._columns = driver, cast_fields, fields, columns
+        self._layouts: dict[tuple[bool, ...], _Layout] = {}
+        self._axes: dict[tuple[Any, ...], tuple[int, ...]] = {}
         self.widest = max((field.size for field in fields), default=0)
         self.has_final = any(column.after for column in columns)
 
     def quick(self, leaves: Sequence[Any], leading: Leading) -> Staged | None:
-        """No leaves are quicker than others."""
+        """Stage borrowed tensors like some that were staged before, or return None."""
+        axes = self._axes.get(_key(leaves, leading)) if leaves and type(leaves[0]) is TorchArray else None
+        return None if axes is None else Staged(leaves, self, math.prod(axes), axes, self._fields, leaves)
 
     def learn(self, leaves: Sequence[Any], leading: Leading, axes: tuple[int, ...]) -> None:
-        pass
+        """A tensor has to be borrowed in each call."""
 
     def stage(self, arrays: Sequence[Raw], leading: Leading, axes: tuple[int, ...]) -> Staged:
+        if False not in (key := _key(arrays, leading)):
+            if len(self._axes) > _MOST_SHAPES:
+                self._axes = {}
+            self._axes[key] = axes
         return Staged(arrays, self, math.prod(axes), axes, self._fields, arrays)
 
-    def pack(self, source: Sequence[Raw], count: int, call: Call) -> Raw:
-        """Leaves on the host share one upload, and each one on the GPU takes one copy."""
-        driver = self._driver
-        if self.words is None:
-            self.words = driver.upload(self._columns)
-        on_host, on_gpu = {}, {}
-        for field, leaf in zip(self._fields, source, strict=True):
-            if isinstance(leaf, np.ndarray):
-                on_host[field] = leaf
-            elif leaf.dtype == field.dtype or (number_code(leaf.dtype) and number_code(field.dtype)):
-                on_gpu[field] = leaf
+    def _layout(self, ready: tuple[bool, ...]) -> _Layout:
+        packed, width, numbers = {}, 0, iter(range(1, ARRAYS))
+        columns = list(self._columns)
+        for place, field in enumerate(self._fields):
+            if ready[place] and (number := next(numbers, 0)):
+                columns[place] = columns[place]._replace(first=number, start=0, step=field.size)
             else:
-                on_host[field] = leaf.get()
-        if on_host:
-            rows = driver.upload(pack_rows(list(on_host), list(on_host.values()), count, self.width))
+                packed[place] = field._replace(offset=width)
+                width += -(-field.size // 16) * 16
+        for place, field in packed.items():
+            columns[place] = columns[place]._replace(first=0, start=field.offset, step=width)
+        return _Layout(self._driver.upload(as_words(columns)), columns[-1], packed, width)
+
+    def pack(self, source: Sequence[Raw], count: int, call: Call) -> tuple[list[Raw], Raw, Column]:
+        """Return the kernels' `ARRAYS`, their columns, and the last column on the host."""
+        leaves = [
+            leaf if leaf.dtype == field.dtype else self._cast(leaf, field, call)
+            for field, leaf in zip(self._fields, source, strict=True)
+        ]
+        ready = tuple(map(_lies_ready, leaves))
+        layout = self._layouts.get(ready) or self._layouts.setdefault(ready, self._layout(ready))
+        if layout.packed:
+            rows = self._rows(layout, leaves, count)
+            arrays = [rows, *(leaf for place, leaf in enumerate(leaves) if place not in layout.packed)]
         else:
-            rows = driver.empty(count * self.width, np.uint8)
-        for field, leaf in on_gpu.items():
-            target = field.packed(self.width).within(rows, leaf.shape[: leaf.ndim - len(field.shape)], view)
-            if leaf.dtype != field.dtype:
-                leaf = self._cast(leaf, field, call)
-            if is_extension(field.dtype):
-                bits = same_size_integer(field.dtype)  # CuPy can hold these, but has no kernels for most.
-                target, leaf = (view(array.shape, bits, array, 0, array.strides) for array in (target, leaf))
-            driver.copy(target, leaf)
+            arrays = [None, *leaves]
+        return arrays + [None] * (ARRAYS - len(arrays)), layout.words, layout.last
+
+    def _rows(self, layout: _Layout, leaves: Sequence[Raw], count: int) -> Raw:
+        """Leaves on the host share one upload, and each one on the GPU takes one copy."""
+        driver, width = self._driver, layout.width
+        on_host = [place for place in layout.packed if isinstance(leaves[place], np.ndarray)]
+        if on_host:
+            fields, values = [layout.packed[place] for place in on_host], [leaves[place] for place in on_host]
+            rows = driver.upload(pack_rows(fields, values, count, width))
+        else:
+            rows = driver.empty(count * width, np.uint8)
+        for place, field in layout.packed.items():
+            if place not in on_host:
+                leaf = leaves[place]
+                target = field.packed(width).within(rows, leaf.shape[: leaf.ndim - len(field.shape)], view)
+                if is_extension(field.dtype):  # CuPy can hold these, but has no kernels for most.
+                    bits = same_size_integer(field.dtype)
+                    target, leaf = (view(one.shape, bits, one, 0, one.strides) for one in (target, leaf))
+                driver.copy(target, leaf)
         return rows
 
     def _cast(self, leaf: Raw, field: Field, call: Call) -> Raw:
+        """What no kernel can cast is left to `pack_rows`, on the host."""
+        if isinstance(leaf, np.ndarray):
+            return leaf
+        if not (number_code(leaf.dtype) and number_code(field.dtype)):
+            return leaf.get()
         bits = view(leaf.shape, same_size_integer(leaf.dtype), leaf, 0, leaf.strides)
-        given = bits.astype(bits.dtype, order="C", copy=False).reshape(-1).view(np.uint8)
+        given = bits.astype(bits.dtype, order="C", copy=False)
         out = self._driver.empty(leaf.size * field.dtype.itemsize, np.uint8)
         number = self._cast_fields.setdefault(field, len(self._cast_fields))
         arguments = given, number_code(leaf.dtype), leaf.size, out, number_code(field.dtype), number

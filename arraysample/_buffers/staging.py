@@ -53,7 +53,7 @@ class Intake:
         self._stager = _stager_for(backend, fields, columns_for(schema, fields))
         self._varies = any(field.varying for field in fields)
         # Whether `quick` can take leaves once they are read, since they have nothing else to check.
-        self._is_plain = isinstance(backend, CpuBackend) and not any(
+        self._is_plain = (isinstance(backend, CpuBackend) or backend.framework == "torch") and not any(
             field.varying or field.labels or field.dtype.kind in "SU" for field in fields
         )
         self._names = [field.name for field in fields]

@@ -82,7 +82,7 @@ def copy_values(out: Pointer, rows: Pointer, width: int, slots: Pointer, count: 
 
 @kernel(lambda out: len(out) // BYTES_A_DRAW)
 def gather(rows: Bytes, slots: Ints, columns: Ints, out: Mutable[Bytes]) -> None:
-    """Copy columns into `out`. Their starts are rising multiples of 64, and so is `len(out)`."""
+    """Copy columns into `out`."""
     column = 0
     while column < len(columns):
         # Neighbouring columns that read the same rows go together, so each row is fetched once.

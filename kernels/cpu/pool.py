@@ -1,4 +1,4 @@
-"""A small thread pool for large draws.
+"""A small thread pool for large draws and copies.
 
 Each draw has its own counter, so how a call is split does not change its result. Numba's own
 `parallel=True` is no option: its threading layers do not survive a fork or two callers.
@@ -60,7 +60,7 @@ def in_parts(entry: Callable[..., int], stream_at: int, cut_at: Sequence[int]) -
                 own[at] = arguments[at].reshape(rows, -1)[start:stop]
             return entry(*own)
 
-        fault = _in_threads(min(_threads(), 2 * count // PARALLEL, rows) or 1, rows, run)
+        fault = in_threads(2 * count // PARALLEL, rows, run)
         if not fault:
             stream[COUNTER] += count
         return fault
@@ -68,7 +68,9 @@ def in_parts(entry: Callable[..., int], stream_at: int, cut_at: Sequence[int]) -
     return call
 
 
-def _in_threads(threads: int, count: int, run: Callable[[int, int], int]) -> int:
+def in_threads(most: int, count: int, run: Callable[[int, int], Any]) -> int:
+    """Share `range(count)` among at most `most` calls of `run(start, stop)`, and return the largest fault."""
+    threads = min(_threads(), most, count) or 1
     edges = [count * part // threads for part in range(threads + 1)]
     parts = []
     try:
@@ -78,6 +80,6 @@ def _in_threads(threads: int, count: int, run: Callable[[int, int], int]) -> int
         except RuntimeError:  # The main thread has ended, and the executor with it.
             wait(parts)
             return run(0, count)
-        return max([run(0, edges[1]), *(part.result() for part in parts)])
+        return max([run(0, edges[1]) or 0, *(part.result() or 0 for part in parts)])
     finally:
         wait(parts)  # Also after an interrupt: the caller's lock must outlast every reader.

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from typing import Any
 
-from ..shared.columns import AT, COLUMN_WORDS, ENTRIES, FIRST, SIZE, START, STRIDE
 from .protocol import LEAST
 
 
@@ -59,38 +58,5 @@ IMPORTANCE_WEIGHTS = Elementwise(
     f"""
     const double mass = masses[slot];  // 0 only after a rejected draw.
     weight = mass > 0 ? pow(__longlong_as_double(status[{LEAST}]) / mass, beta) : 0;
-    """,
-)
-
-# Each element is four bytes of the output, so neighbouring threads read and write neighbouring memory.
-GATHER = Elementwise(
-    "arraysample_gather",
-    "raw uint32 rows, raw int64 slots, raw int64 columns",
-    "uint32 word",
-    f"""
-    long long number = 0;
-    for (long long end = columns.size() / {COLUMN_WORDS}; end - number > 1;) {{
-        const long long middle = (number + end) / 2;
-        if (columns[{COLUMN_WORDS} * middle + {START}] <= 4 * i) number = middle; else end = middle;
-    }}
-    const long long column = {COLUMN_WORDS} * number;
-    const long long offset = columns[column + {AT}], width = columns[column + {STRIDE}];
-    const long long first = columns[column + {FIRST}], count = columns[column + {ENTRIES}];
-    const long long size = columns[column + {SIZE}], at = 4 * i - columns[column + {START}];
-
-    unsigned int value = 0;
-    if (at >= 0 && at < size * count) {{
-        long long entry = at / size, byte = at - entry * size;
-        if ((offset + byte) % 4 == 0 && byte + 4 <= size) {{
-            value = rows[(slots[first + entry] * width + offset + byte) / 4];
-        }} else {{
-            for (int shift = 0; shift < 32 && entry < count; shift += 8) {{
-                const long long source = slots[first + entry] * width + offset + byte;
-                value |= (rows[source / 4] >> 8 * (source % 4) & 0xFF) << shift;
-                if (++byte == size) byte = 0, ++entry;
-            }}
-        }}
-    }}
-    word = value;
     """,
 )

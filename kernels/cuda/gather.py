@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Sequence
 
 from ..shared.layout import OK
-from .elementwise import GATHER
 from .launcher import Array, Launcher
-from .protocol import CHECK
+from .protocol import ARRAYS, CHECK
 
 
 def find_windows(
@@ -35,6 +34,9 @@ def check_written(gpu: Launcher, written: Array, capacity: int, indices: Array, 
     return OK
 
 
-def gather(gpu: Launcher, rows: Array, slots: Array, columns: Array, out: Array) -> None:
-    if out.size:
-        gpu.driver.apply(GATHER.kernel, rows.view(np.uint32), slots, columns, out.view(np.uint32))
+def gather(gpu: Launcher, rows: Array, slots: Array, columns: Array, out: Sequence[Array]) -> None:
+    """Here each column has an array of its own, so that a framework can free and track each."""
+    for first in range(0, len(out), ARRAYS):
+        arrays = out[first : first + ARRAYS]
+        most, unused = max([array.size for array in arrays]), [None] * (ARRAYS - len(arrays))
+        gpu.spread("gather", most, rows, slots, columns, first, len(arrays), *arrays, *unused)

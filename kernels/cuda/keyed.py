@@ -20,11 +20,11 @@ def keyed_draw_slots(gpu: Launcher, *arguments: Array) -> None:
     gpu.driver.launch("keyed_draw_slots", 1, one_block(indices.size), (*given, *results, *call))
 
 
-def copy_into(gpu: Launcher, values: Array, out: Array, start: int = 0) -> None:
-    gpu.driver.copy(out, values[start : start + out.size])
+def widen_int32(gpu: Launcher, values: Array, out: Array) -> None:
+    gpu.driver.copy(out, values)
 
 
-widen_int32 = narrow_int64 = copy_into
+narrow_int64 = widen_int32
 
 
 def widen_float32(gpu: Launcher, values: Array, out: Array) -> None:

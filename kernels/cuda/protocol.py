@@ -3,6 +3,7 @@
 from ..shared import shared
 
 MAX_THREADS = 512  # In a block. The kernels are compiled to fit.
+ARRAYS = 12  # How many arrays of values one launch can be given.
 
 # `status` is on the device.
 REJECTED = (

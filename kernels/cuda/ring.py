@@ -1,6 +1,6 @@
 """Kernels that write a ring. No other process shares GPU memory, so they keep no journal.
 
-New values come as `source`, an array for each column, and `columns`, which packs those into rows.
+New values come as `source`, an array for each column, and `columns`, which says where the kernels find them.
 """
 
 from __future__ import annotations
@@ -9,30 +9,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ..shared.columns import Column
 from ..shared.layout import OK
 from ..shared.trajectory import AHEAD, ENVS, HAD_PRIORITIES, ROWS, RULE_WORDS
-from .launcher import Array, Call, Launch, Launcher, spread
+from .launcher import ONE_BLOCK, Array, Call, Launch, Launcher, one_block, spread
 from .protocol import ADD, AT_CURSOR, CHANGED, CHECK, CLAIM, REMOVE, STORE
-from .writes import write_batch
+from .writes import floats, write_batch
 
 _MOST_CHANGES = 2**22  # A longer `extend` goes in blocks of steps, which reuse their scratch.
 
 
 class Columns(Protocol):
-    words: Array  # The columns of the packed rows, on the device.
-    width: int  # Of a packed row.
     widest: int  # The largest size of a column.
     has_final: bool
 
-    def pack(self, source: Any, count: int, call: Call) -> Array:
-        """Return the packed rows. A cast that changes a value rejects `call`."""
-
-
-def _scatter(
-    rows: Array, packed: Array, columns: Columns, slots: Array, count: int, capacity: int, call: Call
-) -> Launch:
-    arrays = (rows, rows.view(np.uint64), packed, packed.view(np.uint64), columns.words, len(columns.words))
-    return spread("scatter", count * columns.widest // 8, *arrays, count, slots, capacity, call[0])
+    def pack(self, source: Any, count: int, call: Call) -> tuple[list[Array], Array, Column]:
+        """Return arrays, their columns, and the last of those. A cast that changes a value rejects `call`."""
 
 
 def append_items(
@@ -40,12 +32,12 @@ def append_items(
 ) -> int:
     (nodes, meta, stamps), (rows, written, _) = slots, ring
     call, kept = gpu.new_call("append_items"), min(count, stamps.size)
-    packed = columns.pack(source, count, call)
+    arrays, words, _ = columns.pack(source, count, call)
     launches = write_batch(
         gpu, call, nodes, meta, ADD, count, written, priorities, stamps=stamps, source=AT_CURSOR, serials=1
     )
-    last = packed[(count - kept) * columns.width :]
-    gpu.run([*launches, _scatter(rows, last, columns, written, kept, stamps.size, call)])
+    stored = rows, *arrays, words, len(source), count - kept, kept, written, stamps.size, call[0]
+    gpu.run([*launches, spread("scatter", kept * columns.widest // 4, *stored)])
     return OK
 
 
@@ -69,29 +61,14 @@ def _record(
     """Return `record_steps`, whose arguments from `done` to `slots` are `steps`, and then its changes."""
     (nodes, meta, stamps), (_, marks, waiting, _) = slots, episodes
     rules, *finals = _finals(gpu, episodes, envs)
-    size, arguments = scratch[0].size, (meta, rules, marks, written, waiting, *finals, *steps, *scratch)
-    return [
-        spread("record_steps", envs.size, *arguments, size // envs.size, call[0]),
-        *write_batch(
-            gpu,
-            call,
-            nodes,
-            meta,
-            ADD,
-            size,
-            scratch[0],
-            scratch[1],
-            stamps=stamps,
-            source=CHANGED,
-            serials=serials,
-        ),
-    ]
-
-
-def _widened(gpu: Launcher, values: Array) -> Array:
-    wide = gpu.driver.empty(values.size, np.float64)
-    gpu.spread("widen", wide.size, values, wide.size, wide)
-    return wide
+    size, owners = scratch[0].size, gpu.owners(nodes.size)
+    arguments = meta, rules, marks, written, waiting, *finals, *steps, *scratch, size // envs.size
+    arguments += nodes, owners, stamps
+    if size <= ONE_BLOCK:
+        return [("record_steps", 1, one_block(size), (*arguments, serials, call[0]))]
+    entries = ADD, size, scratch[0], scratch[1]
+    applied = write_batch(gpu, call, nodes, meta, *entries, stamps=stamps, source=CHANGED, serials=serials)
+    return [spread("record_steps", envs.size, *arguments, 0, call[0]), *applied]
 
 
 def append_steps(
@@ -106,15 +83,12 @@ def append_steps(
     priorities: Array,
 ) -> int:
     (rows, written, _), rules, call = ring, episodes[0], gpu.new_call("append_steps")
-    packed = columns.pack(source, count, call)
-    finals, words, parts = (
-        _finals(gpu, episodes, envs),
-        (columns.words, len(columns.words)),
-        1 + columns.has_final,
-    )
-    priorities = priorities if priorities.itemsize == 8 else _widened(gpu, priorities)
-    checked = (slots[1], *finals, packed, *words, count, parts - 1, priorities, priorities.size)
-    launches = [spread("check_steps", count * columns.widest, *checked, *call)]
+    arrays, words, done = columns.pack(source, count, call)
+    given, values = (*_finals(gpu, episodes, envs), *arrays, words, len(source)), floats(priorities)
+    parts = 1 + columns.has_final
+    launches = [
+        spread("check_steps", count * columns.widest, slots[1], *given, count, parts - 1, *values, *call)
+    ]
     # A block must not come round to its own rows, since its threads write them in no order.
     per_step = envs.size * parts * (len(rules) - RULE_WORDS)
     block = max(1, min(count // envs.size, rules.item(ROWS) // parts, _MOST_CHANGES // per_step))
@@ -124,14 +98,10 @@ def append_steps(
     first, singly = 0, rules.item(HAD_PRIORITIES) * rules.item(AHEAD) * envs.size
     while first < count:
         size = min(envs.size if first < singly else block * envs.size, count - first)
-        part = packed[first * columns.width :]
-        done = part[columns.width - 8 :]  # The last word of a packed row.
-        steps = (done, columns.width, size, parts, priorities[first:], priorities.size, places)
+        steps = arrays[done.first], done.start, done.step, first, size, parts, *values, places
         launches += _record(gpu, call, slots, written, episodes, envs, steps, scratch, size // envs.size)
-        launches.append(_scatter(rows, part, columns, places, size, 0, call))
-        if columns.has_final:
-            stored = (rows, *finals, part, *words, size, places[size:], call[0])
-            launches.append(spread("store_finals", size * columns.widest, *stored))
+        stored = rows, *given, first, size, parts - 1, places, call[0]
+        launches.append(spread("store_steps", size * columns.widest, *stored))
         first += size
     gpu.run(launches)
     return gpu.outcome() if all(isinstance(leaf, np.ndarray) for leaf in source) else OK
@@ -143,9 +113,8 @@ def end_episodes(
     (rows, written, _), call = ring, gpu.new_call("end_episodes")
     size, places = envs.size * (len(episodes[0]) - RULE_WORDS), gpu.driver.empty(envs.size, np.int64)
     scratch = gpu.driver.empty(size, np.int64), gpu.driver.empty(size, np.float64)
-    launches = _record(
-        gpu, call, slots, written, episodes, envs, (None, 0, 0, 0, None, 0, places), scratch, 1
-    )
+    no_steps = None, 0, 0, 0, 0, 0, *floats(None), places
+    launches = _record(gpu, call, slots, written, episodes, envs, no_steps, scratch, 1)
     closed = (rows, *_finals(gpu, episodes, envs), columns, len(columns), places, call[0])
     gpu.run([*launches, spread("close_episodes", episodes[3].size, *closed)])
 
@@ -171,9 +140,10 @@ def write_items(
     chosen: bool,
 ) -> int:
     (rows, written, _), call = ring, gpu.new_call("write_items")
-    packed = columns.pack(source, indices.size, call)
+    arrays, words, _ = columns.pack(source, indices.size, call)
     targets, launches = (indices, []) if chosen else _targets(gpu, call, stamps, written, indices, drawn)
-    gpu.run([*launches, _scatter(rows, packed, columns, targets, indices.size, 0, call)])
+    stored = rows, *arrays, words, len(source), 0, indices.size, targets, 0, call[0]
+    gpu.run([*launches, spread("scatter", indices.size * columns.widest // 4, *stored)])
     return gpu.outcome() if chosen else OK
 
 

@@ -9,6 +9,12 @@ from .protocol import CHECK, EVERY_PHASE, LISTED, MAX_THREADS, REFRESH
 _MOST_ENTRIES = 2**31 - 1  # An owner word holds an entry's number.
 
 
+def floats(values: Array) -> tuple[int, Array, Array]:
+    """Return float32 or float64 values, or none, as three arguments of a kernel."""
+    size = values.itemsize if values is not None and values.size else 0
+    return size, values if size == 8 else None, values if size == 4 else None
+
+
 def write_batch(
     gpu: Launcher,
     call: Call,
@@ -29,13 +35,9 @@ def write_batch(
     """Return what applies `count` entries. `values` may be float32 or float64; empty arrays are not given."""
     if count > _MOST_ENTRIES and first_phase == CHECK:
         raise ValueError(f"One call can write at most {_MOST_ENTRIES} entries, not {count}. Split it.")
-    value_size = values.itemsize if values is not None and values.size else 0
-    arguments = (
-        *(nodes, meta, gpu.owners(nodes.size or stamps.size) if first_phase == CHECK else None, stamps),
-        *(action, source, indices, count, drawn, 0 if drawn is None else drawn.size),
-        *(value_size, values if value_size == 8 else None, values if value_size == 4 else None),
-        *(low, high, serials, *call),
-    )
+    owners = gpu.owners(nodes.size or stamps.size) if first_phase == CHECK else None
+    entries = action, source, indices, count, drawn, 0 if drawn is None else drawn.size
+    arguments = nodes, meta, owners, stamps, *entries, *floats(values), low, high, serials, *call
     if count <= ONE_BLOCK:
         return [("write", 1, one_block(count), (*arguments, first_phase, EVERY_PHASE))]
     # Each phase with much work is a launch of its own. One block does the small levels near the root.

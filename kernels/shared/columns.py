@@ -20,7 +20,7 @@ class Column(NamedTuple):
     start: int = 0  # Where the values outside the ring begin.
     step: int = 0  # From one new value to the next. Gathered values are contiguous.
     narrow: int = 0  # 1 if new values come as float64, and are stored as float32.
-    first: int = 0  # The first of the slots that it is gathered from.
+    first: int = 0  # The first slot that it is gathered from, or which array has its new values on a GPU.
     entries: int = 0  # How many slots it is gathered from.
     after: int = 0  # The words from here to the column of the same field in `final`, or 0 if it has none.
     kept: int = 0  # Where an environment's row of `finals` has the field.

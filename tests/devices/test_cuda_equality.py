@@ -23,7 +23,7 @@ from arraysample import (
     save,
 )
 from arraysample.kernels import cpu, cuda
-from arraysample.kernels.cuda import keyed, twins
+from arraysample.kernels.cuda import twins
 from arraysample.kernels.cuda.launcher import ONE_BLOCK
 from tests.support.cuda import assert_same_bits, assert_same_on_both, uneven_weights
 
@@ -38,7 +38,7 @@ def test_both_devices_offer_the_same_functions():
     """The PTX build checks the twins, which take any `arguments`."""
     for name, function in cuda.FUNCTIONS.items():
         kernel, (gpu, *on_gpu) = cpu.KERNELS[name], inspect.signature(function).parameters
-        if on_gpu != ["arguments"] and function is not keyed.copy_into:
+        if on_gpu != ["arguments"]:
             assert (gpu, on_gpu) == ("gpu", kernel.names[: len(on_gpu) if kernel.scratch else None])
 
 

@@ -2,19 +2,15 @@
 
 import pickle
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import arraysample
+from arraysample.integrations.jax import ReplayBuffer, TrajectoryBuffer
 from tests.buffers.test_sequences_of_calls import random_settings
-
-pytestmark = pytest.mark.needs("jax")
-jax = pytest.importorskip("jax")
-
-import jax.numpy as jnp  # noqa: E402
-
-from arraysample.integrations.jax import ReplayBuffer, TrajectoryBuffer  # noqa: E402
-from tests.integrations.jax_support import (  # noqa: E402, F401
+from tests.integrations.jax_support import (
     KEY,
     assert_equal,
     assert_same_state,
@@ -24,7 +20,10 @@ from tests.integrations.jax_support import (  # noqa: E402, F401
     rekeyed,
     x64,
 )
-from tests.support.helpers import assert_same, fields_of  # noqa: E402
+from tests.support.helpers import assert_same, fields_of
+
+__all__ = ["on_the_cpu", "platform", "x64"]
+pytestmark = pytest.mark.needs("jax")
 
 
 def steps_at(time):
@@ -199,5 +198,5 @@ def test_a_checkpoint_cannot_swap_fields(cls, restore, tmp_path):
     saved = init(item).extend(batch) if cls is ReplayBuffer else init(item).add(batch, [True])
     # Under `eval_shape`, JAX sorts the keys.
     assert restore(saved, jax.eval_shape(init, item), tmp_path / "same")[0] == item
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="other fields|layout_"):
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"other fields|layout_"):
         jax.block_until_ready(restore(saved, jax.eval_shape(init, other), tmp_path / "other")[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,16 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._buffers.gather import Part, round_up
+from ..._buffers.gather import Part
 from ..._schema.fields import Field
 from ...kernels.cpu import KERNELS
-from ...kernels.shared.columns import Column
+from ...kernels.shared.columns import Column, as_words
 from ...kernels.shared.signatures import Parameter, parameters_of
 from ._inputs import as_pairs
 from ._lanes import run_program
 from ._program import Array, Columns, Entries, Group, Memory, Program, Step, Table
 
-_BYTES = np.dtype(np.uint8)
+_BYTES, _INT64 = np.dtype(np.uint8), np.dtype(np.int64)
 _parameters = functools.cache(lambda kernel: parameters_of(KERNELS[kernel].function))
 
 
@@ -101,23 +102,15 @@ class Call:
 
     def gather(self, rows: Array, slots: Array, parts: Sequence[Part]) -> list[Array]:
         """Return each part of a ring as an array of its own."""
-        outs, starts, size = [], [], 0
-        words: list[int | Array] = []
-        for part in parts:
-            field, _, shape = part
-            outs.append(self.empty(math.prod(shape + field.shape), field.dtype))
-            starts.append(size)
-            # In an `out` that begins at 0, a column's start is an address.
-            start = outs[-1] if self._platform == "cpu" else size
-            words += part.column(start)  # type: ignore[arg-type]
-            size += round_up(math.prod(shape) * field.size)
-        if self._platform == "cpu":
-            self.run("gather", rows, slots, Table(tuple(words)), None)
+        outs = [self.empty(math.prod(shape + field.shape), field.dtype) for field, _, shape in parts]
+        if self._platform == "cpu":  # In an `out` that begins at 0, a column's start is an address.
+            columns = map(Part.column, parts, outs)  # type: ignore[arg-type]
+            self.run("gather", rows, slots, Table(tuple(itertools.chain(*columns))), None)
         elif parts:
-            gathered = self.empty(size, _BYTES)
-            self.run("gather", rows, slots, as_pairs(np.array(words, np.int64)), gathered)
-            for out, start in zip(outs, starts, strict=True):
-                self._steps.append(Step("copy_into", (gathered, out._replace(dtype=_BYTES), start)))
+            words = self.hold(as_pairs(as_words(part.column(0) for part in parts)))._replace(dtype=_INT64)
+            self._steps.append(
+                Step("gather", (rows._replace(dtype=_BYTES), slots, words, Group(tuple(outs))))
+            )
         return outs
 
     def _narrowed(self, wide: Array) -> Array:

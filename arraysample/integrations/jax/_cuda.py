@@ -15,14 +15,13 @@ from ..._arrays.ops import Ops
 from ..._buffers.gpu_stager import GpuStager
 from ..._devices.cuda.driver import Driver, Raw
 from ..._devices.cuda.faults import late_error, rejected
-from ...kernels.cuda import FUNCTIONS, keyed
+from ...kernels.cuda import FUNCTIONS
 from ...kernels.cuda.launcher import Call, Fault, Launcher
 from ...kernels.cuda.protocol import CODE, REPORT_WORDS, STATUS_WORDS, TICKET
 from ...kernels.shared.layout import BAD_RANGE
 from ._inputs import beta_error
 from ._program import Array, Columns, Group, Program, Table, expectation_error
 
-_FUNCTIONS = {**FUNCTIONS, "copy_into": keyed.copy_into}
 _lock = threading.RLock()
 _launchers: dict[int, _Launcher] = {}  # By ordinal.
 _CHANGES = "write", "update_slots", "append_items", "append_steps", "write_items", "expect"
@@ -32,7 +31,7 @@ FAULTS_LENGTH = 2 * (STATUS_WORDS + REPORT_WORDS + 1)
 
 
 class _Launcher(Launcher):
-    """A change keeps its refusal in the new object's `faults`. A read has none, and uses this one's report."""
+    """A change keeps its refusal in the new object's `faults`. A read has none, and uses this report."""
 
     faults: Raw = None
 
@@ -108,7 +107,7 @@ def launch(program: Program, context: Context, results: Sequence[Buffer], *opera
             arrays = {number: _lane_of(array, lane) for number, array in whole.items()}
             launcher.faults = None if program.faults is None else arrays[program.faults].view(np.int64)
             for kernel, arguments in program.steps:
-                _FUNCTIONS[kernel](launcher, *(_argument(driver, arrays, given) for given in arguments))
+                FUNCTIONS[kernel](launcher, *(_argument(driver, arrays, given) for given in arguments))
 
 
 def _error(fault: Fault) -> Exception:

@@ -78,7 +78,7 @@ class Plan:
         return math.prod(shape) * np.dtype(dtype).itemsize // 4
 
     def leaves_of(self, store: Store, stored: list[Field]) -> dict[str, np.ndarray]:
-        """Return a store's arrays as leaves. `stored` has its field for each of ours, which may be narrower."""
+        """Return a store's arrays as leaves. `stored` has its field for each of our narrower ones."""
         arrays, schema = {name: getattr(store, name) for name in self.arrays}, self.schema
         for name in store.item_arrays(schema):
             arrays[name] = np.zeros(self.arrays[name].shape, np.uint8)

@@ -66,7 +66,7 @@ class ReplayBuffer(Buffer):
 
     @property
     def size(self) -> jax.Array:
-        """The number of items held, as an int32. On the CPU, `vmap` batches it only with the given state's."""
+        """The number of items held, as an int32. On the CPU, `vmap` batches it only if it was before."""
         return self._named()["size"]
 
     def _append(self, items: Any, leading: Leading, priorities: ArrayLike) -> ReplayBuffer:

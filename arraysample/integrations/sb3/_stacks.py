@@ -12,7 +12,7 @@ from ._transitions import Transitions
 
 
 class Stacks(Transitions):
-    """A row holds only the newest frame of its `next_obs`, flat. The older ones are in rows before, or a head.
+    """A row holds only the newest frame of its `next_obs`, flat. Older ones are in rows before, or a head.
 
     Where an episode's last `next_obs` has other frames than its `obs`, it is kept whole, as a final.
     """

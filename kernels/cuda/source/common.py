@@ -6,17 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import cuda
+from numba import cuda, types
 from numba.cuda.extending import intrinsic
 
 from ...shared import shared
 from ...shared.layout import BAD_INDEX
-from ...shared.signatures import Ints
+from ...shared.signatures import Bytes, Ints
 from ...shared.tree import bad_index
-from ..protocol import CODE, LIMIT, POSITION, REJECTED, TICKET, VALUE
+from ..protocol import ARRAYS, CODE, LIMIT, POSITION, REJECTED, TICKET, VALUE
 
 Call = tuple[Ints, Ints, int]  # `status`, `report` and the ticket, with which a kernel can reject a call.
 Draws = tuple[int, int]  # A stream's key and counter.
+Arrays: Any = tuple[(Bytes,) * ARRAYS]  # type: ignore[misc]
 
 KERNELS: dict[Callable[..., None], bool] = {}  # Whether each is a twin.
 
@@ -41,6 +42,26 @@ def shifted(_typing: Any, array: Any, count: Any) -> Any:
         return builder.insert_value(a[0], builder.gep(builder.extract_value(a[0], 0), [a[1]]), 0)
 
     return array(array, count), generate
+
+
+@intrinsic
+def address_of(_typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda _context, builder, _types, a: builder.ptrtoint(a[0], ir.IntType(64))
+
+
+def _copier(bits: int) -> Any:
+    @intrinsic
+    def copy(_typing: Any, target: Any, origin: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, a: Any) -> None:
+            word = ir.IntType(bits).as_pointer()
+            builder.store(builder.load(builder.bitcast(a[1], word)), builder.bitcast(a[0], word))
+
+        return types.void(target, origin), generate
+
+    return copy
+
+
+copy_four, copy_eight = _copier(32), _copier(64)
 
 
 def _atomic(operation: str) -> Any:

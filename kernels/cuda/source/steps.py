@@ -1,25 +1,15 @@
-"""The kernels that check the steps of episodes and record them. `source` has their packed rows."""
+"""The kernels that check the steps of episodes and record them."""
 
 from __future__ import annotations
 
+from numba import cuda
+
 from ...shared import shared
-from ...shared.columns import (
-    AFTER,
-    AT,
-    COLUMN_WORDS,
-    FLAG,
-    KEPT,
-    SIZE,
-    START,
-    STEP,
-    STRIDE,
-    UNIT,
-    are_equal_floats,
-)
-from ...shared.layout import BAD_END, BAD_JOIN, BAD_VALUE, FAULT_BITS, HIGH, SERIAL, TOP
+from ...shared.columns import AFTER, AT, COLUMN_WORDS, FLAG, KEPT, SIZE, STRIDE, UNIT, are_equal_floats
+from ...shared.layout import BAD_END, BAD_JOIN, BAD_VALUE, DEPTH, FAULT_BITS, HIGH, SERIAL, TOP
 from ...shared.power import bits_of, float_of
 from ...shared.priority import serial_after
-from ...shared.signatures import Bytes, Floats, Ints, Ints32
+from ...shared.signatures import Bytes, Floats, Floats32, Ints, Ints32
 from ...shared.trajectory import (
     FILL,
     NEEDS_FINAL,
@@ -39,18 +29,17 @@ from ...shared.trajectory import (
     waiting_word,
 )
 from ...shared.tree import bad_value
-from ..protocol import REJECTED
-from .common import kernel, reject, shifted, thread, threads
+from ..protocol import ADD, CHANGED, CLAIM, REFRESH, REJECTED
+from .common import Arrays, kernel, reject, shifted, thread, threads
+from .ring import new_value, store_column
+from .write import apply_phase, value_at
+
+Priorities = tuple[int, Floats, Floats32]  # Their size in bytes, or 0 for none; and the array of that size.
 
 
 @shared
-def _value(source: Bytes, column: Ints, j: int) -> Bytes:
-    return shifted(source, column[START] + j * column[STEP])
-
-
-@shared
-def _is_done(source: Bytes, columns: Ints, total: int, j: int) -> bool:
-    return _value(source, shifted(columns, (total - 1) * COLUMN_WORDS), j)[0] != 0
+def _is_done(source: Arrays, columns: Ints, total: int, j: int) -> bool:
+    return new_value(source, shifted(columns, (total - 1) * COLUMN_WORDS), j)[0] != 0
 
 
 @shared
@@ -69,13 +58,12 @@ def check_steps(
     final_width: int,
     envs: Ints,
     width: int,
-    source: Bytes,
+    source: Arrays,
     columns: Ints,
     total: int,
     count: int,
     has_final: int,
-    priorities: Floats,
-    has_priorities: int,
+    priorities: Priorities,
     status: Ints,
     report: Ints,
     ticket: int,
@@ -83,8 +71,8 @@ def check_steps(
     """Reject `count` steps, of each of the `width` `envs` in turn, for what the CPU's kernel would."""
     call = status, report, ticket
     for j in range(thread(), count, threads()):
-        if has_priorities and bad_value(priorities[j], 0.0, float_of(meta[HIGH])):
-            reject(call, BAD_VALUE, j, bits_of(priorities[j]), meta[HIGH])
+        if priorities[0] and bad_value(value_at(priorities, j), 0.0, float_of(meta[HIGH])):
+            reject(call, BAD_VALUE, j, bits_of(value_at(priorities, j)), meta[HIGH])
         if rules[NEEDS_FINAL] and not has_final and _is_done(source, columns, total, j):
             reject(call, BAD_END, j, 0, 0)
     for number in range(total):
@@ -100,8 +88,8 @@ def check_steps(
                 )
             else:
                 follows = not _is_done(source, columns, total, j - width)
-                before = _value(source, shifted(column, column[AFTER]), j - width)
-            if follows and _differs_at(column, _value(source, column, j), before, k - j * column[SIZE]):
+                before = new_value(source, shifted(column, column[AFTER]), j - width)
+            if follows and _differs_at(column, new_value(source, column, j), before, k - j * column[SIZE]):
                 reject(call, BAD_JOIN + ((j * total + number) << FAULT_BITS), j, envs[j % width], 0)
 
 
@@ -127,22 +115,27 @@ def record_steps(
     envs: Ints,
     width: int,
     done: Bytes,
+    start: int,
     stride: int,
+    first: int,
     count: int,
     parts: int,
-    priorities: Floats,
-    has_priorities: int,
+    priorities: Priorities,
     slots: Ints,
     changes: Ints,
     values: Floats,
     most: int,
+    nodes: Floats,
+    owners: Ints32,
+    stamps: Ints32,
+    serials: int,
     status: Ints,
 ) -> None:
-    """Record `count` steps, of each of the `width` `envs` in turn. With no steps, end their episodes.
+    """Record `count` steps from `first` on, of each of the `width` `envs` in turn; or end their episodes.
 
     `slots` has `parts` runs of `count`: each step's slot, and then that of its final observation, or -1. With
     no steps it has the latter for each environment. Each environment has `most` entries of `changes`, padded
-    with -1, whose priorities are `values`.
+    with -1, whose priorities are `values`. With `serials`, the launch is one block, and applies them too.
     """
     if status[REJECTED]:
         return
@@ -160,12 +153,13 @@ def record_steps(
             _find_priorities(meta, episodes, own, own_values, 0, used)
             is_open[0] = 0
         for j in range(k, count, width):
-            wanted, ends = True, done[j * stride] != 0
+            wanted, ends = True, done[start + (first + j) * stride] != 0
             for part in range(parts):
                 slot = next_slot(rules, written, env)
                 slots[part * count + j] = slot if wanted else -1
                 if wanted:
-                    word = waiting_word(priorities[j]) if has_priorities and part == 0 else NO_PRIORITY
+                    is_given = priorities[0] != 0 and part == 0
+                    word = waiting_word(value_at(priorities, first + j)) if is_given else NO_PRIORITY
                     changed = record_step(episodes, env, ends, word, stamp, own, used)
                     used = _find_priorities(meta, episodes, own, own_values, used, changed)
                     wanted = marks[2 * slot + 1] == 0
@@ -173,35 +167,41 @@ def record_steps(
             stamp = serial_after(stamp, 1)
         for j in range(used, most):
             own[j], own_values[j] = -1, 0.0
+    change = ADD, (CHANGED, changes, width * most), (8, values, priorities[2])
+    for phase in range(CLAIM, REFRESH + meta[DEPTH] + 1 if serials else 0):
+        cuda.syncthreads()
+        apply_phase((nodes, meta, owners, stamps), change, (stamps, stamps, 0), serials, phase)
 
 
 @kernel
-def store_finals(
+def store_steps(
     rows: Bytes,
     rules: Ints,
     finals: Bytes,
     final_width: int,
     envs: Ints,
     width: int,
-    source: Bytes,
+    source: Arrays,
     columns: Ints,
     total: int,
+    first: int,
     count: int,
+    has_final: int,
     slots: Ints,
     status: Ints,
 ) -> None:
-    """Write the final-observation rows in `slots`, and keep the `final` of the last steps in `finals`."""
-    if status[REJECTED]:
-        return
-    for number in range(total):
+    """Write the rows in the `slots` of `record_steps`, and keep the `final` of the last steps in `finals`."""
+    for number in range(0 if status[REJECTED] else total):
         column = shifted(columns, number * COLUMN_WORDS)
-        size, is_zero = column[SIZE] if column[STRIDE] else 0, rules[FILL] == ZERO and column[AFTER] == 0
+        store_column(rows, source, column, first, count, slots, 0)
+        size = column[SIZE] if has_final and column[STRIDE] else 0
+        is_zero = rules[FILL] == ZERO and column[AFTER] == 0
         for k in range(thread(), count * size, threads()):
             j, byte = k // size, k % size
-            value = _value(source, shifted(column, column[AFTER]), j)[byte]
-            if slots[j] >= 0:
-                rows[column[AT] + slots[j] * column[STRIDE] + byte] = 0 if is_zero else value
-            if j >= count - width and not _is_done(source, columns, total, j):
+            value = new_value(source, shifted(column, column[AFTER]), first + j)[byte]
+            if slots[count + j] >= 0:
+                rows[column[AT] + slots[count + j] * column[STRIDE] + byte] = 0 if is_zero else value
+            if j >= count - width and not _is_done(source, columns, total, first + j):
                 row = shifted(finals, envs[j % width] * final_width)
                 row[column[FLAG]] = column[AFTER] != 0
                 if column[AFTER]:

@@ -44,7 +44,7 @@ def _slot(meta: Ints, batch: tuple, j: int) -> int:
 
 
 @shared
-def _value(values: tuple, j: int) -> float:
+def value_at(values: tuple, j: int) -> float:
     size, wide, narrow = values
     return wide[j] if size == 8 else np.float64(narrow[j])
 
@@ -73,8 +73,8 @@ def _check(meta: Ints, batch: tuple, values: tuple, low: float, high: float, cal
     for j in range(thread(), count, threads()):
         if source == LISTED and bad_index(indices[j], meta[CAPACITY]):
             reject(call, BAD_INDEX, j, indices[j], meta[CAPACITY])
-        elif values[0] and bad_value(_value(values, j), low, high):
-            reject(call, BAD_VALUE, j, bits_of(_value(values, j)), bits_of(high))
+        elif values[0] and bad_value(value_at(values, j), low, high):
+            reject(call, BAD_VALUE, j, bits_of(value_at(values, j)), bits_of(high))
 
 
 @shared
@@ -90,7 +90,7 @@ def _claim(meta: Ints, owners: Ints32, action: int, batch: tuple, values: tuple,
             continue
         atomic_max(owners, slot, j + 1)
         if action != SET and values[0]:
-            top = max(top, bits_of(_value(values, j)))
+            top = max(top, bits_of(value_at(values, j)))
     if top:
         atomic_max(meta, TOP, top)
 
@@ -110,7 +110,7 @@ def _store(
         if action == ADD:
             stamp = indices[j] >> SLOT_BITS if source == CHANGED else serial_after(meta[SERIAL], 1)
         if meta[DEPTH]:
-            leaf = _value(values, j) if values[0] else float_of(meta[TOP])
+            leaf = value_at(values, j) if values[0] else float_of(meta[TOP])
             if action != SET:
                 leaf = (
                     mass_of(leaf, float_of(meta[ALPHA]), float_of(meta[EPS]))
@@ -126,6 +126,23 @@ def _store(
         atomic_add(meta, NONZERO, nonzero)
     if used:
         atomic_add(meta, USED, used)
+
+
+@shared
+def apply_phase(slots: tuple, change: tuple, stamping: tuple, serials: int, phase: int) -> None:
+    """Run one of `write`'s phases from CLAIM on."""
+    (nodes, meta, owners, stamps), (action, batch, values) = slots, change
+    if phase == CLAIM:
+        _claim(meta, owners, action, batch, values, stamping)
+    elif phase == STORE:
+        _store(nodes, meta, owners, stamps, action, batch, values)
+    elif phase < REFRESH + meta[DEPTH]:
+        refresh_level(nodes, meta, phase - REFRESH, batch)
+    elif serials and thread() == 0:
+        meta[SERIAL] = serial_after(meta[SERIAL], serials)
+        source, written, count = batch
+        if source == AT_CURSOR:
+            written[0] = advanced(written[0], count, meta[CAPACITY])
 
 
 @kernel
@@ -158,31 +175,16 @@ def write(
     phases, or many blocks that run one. `owners` is all zero between calls. `value_size` is that of
     the values in bytes, and 0 if there are none. `high` bounds a plain tree's values; a policy has its own.
     """
-    batch = (source, indices, count)
-    values = (value_size, wide_values, narrow_values)
-    final_phase = REFRESH + meta[DEPTH]
-    for phase in range(first_phase, min(last_phase, final_phase) + 1):
+    batch, values = (source, indices, count), (value_size, wide_values, narrow_values)
+    for phase in range(first_phase, min(last_phase, REFRESH + meta[DEPTH]) + 1):
         if phase == CHECK:
-            _check(
-                meta,
-                batch,
-                values,
-                low,
-                high if action == SET else float_of(meta[HIGH]),
-                (status, report, ticket),
-            )
+            most = high if action == SET else float_of(meta[HIGH])
+            _check(meta, batch, values, low, most, (status, report, ticket))
         elif phase <= max(first_phase, CLAIM) and status[REJECTED]:
             return
-        elif phase == CLAIM:
-            _claim(meta, owners, action, batch, values, (stamps, drawn, has_drawn))
-        elif phase == STORE:
-            _store(nodes, meta, owners, stamps, action, batch, values)
-        elif phase < final_phase:
-            refresh_level(nodes, meta, phase - REFRESH, batch)
-        elif serials and thread() == 0:
-            meta[SERIAL] = serial_after(meta[SERIAL], serials)
-            if source == AT_CURSOR:
-                indices[0] = advanced(indices[0], count, meta[CAPACITY])
+        else:
+            slots = nodes, meta, owners, stamps
+            apply_phase(slots, (action, batch, values), (stamps, drawn, has_drawn), serials, phase)
         cuda.syncthreads()
 
 

@@ -47,7 +47,11 @@ class PtxKernel:
         if kind.endswith("*"):
             if value is None:
                 return bytes(8)
-            if isinstance(value, np.ndarray) and value.dtype == kind[:-1] and value.flags.c_contiguous:
+            if (
+                isinstance(value, np.ndarray)
+                and kind[:-1] in (value.dtype, "uint8")
+                and value.flags.c_contiguous
+            ):
                 return struct.pack("Q", value.ctypes.data)
         elif kind == "float64":
             if type(value) in (float, np.float64):
