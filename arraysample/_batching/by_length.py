@@ -180,6 +180,6 @@ def _checked_columns(lengths: ArrayLike) -> np.ndarray:
     check_item_limit(lengths, "lengths")
     array = host_array(lengths, "lengths")
     if array.ndim != 2 or not array.shape[1]:
-        return checked_lengths(array, "lengths", any_total=True)[:, None]
+        return checked_lengths(array if array.size else lengths, "lengths", any_total=True)[:, None]
     columns = [checked_lengths(one, f"lengths[:, {k}]", any_total=True) for k, one in enumerate(array.T)]
     return np.stack(columns, axis=1)

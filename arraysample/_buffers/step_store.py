@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -173,26 +173,26 @@ class StepStore(Store):
         flags = finals[:, self.schema.width :][:, : len(self.schema.fields)]
         return (flags != 0) & (finals[:, -1:] != 0)
 
-    def _final_references(self, finals: np.ndarray) -> dict[int, np.ndarray]:
-        """Return the references in some rows of `finals`, by their field's number."""
-        if self.schema is None or not finals[:, -1].any():
-            return {}
-        flags, width = self.final_flags(finals), self.schema.final_width
-        return {
-            field.number: field.packed(width).within(finals, (len(finals),))[flags[:, field.number]]
-            for field in self.schema.varying
-        }
+    def _final_references(self, envs: Iterable[int]) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield a view of each reference that these environments' `finals` hold, with its field's number."""
+        flags, width = self.final_flags(self.finals), self.schema.final_width
+        for field in self.schema.varying:
+            references = field.packed(width).within(self.finals, (self.envs,))
+            yield from ((field.number, references[env]) for env in envs if flags[env, field.number])
 
     def _final_values(self, envs: np.ndarray) -> dict[tuple[int, bytes], Reference]:
-        return {
-            (number, self.heap[start : start + size].tobytes()): (start, size, checksum)
-            for number, references in self._final_references(self.finals[envs]).items()
-            for start, size, checksum in references.tolist()
-            if size
-        }
+        """Return the values in `finals`. Equal ones get one reference, as equal new values will."""
+        known: dict[tuple[int, bytes], Reference] = {}
+        for number, reference in self._final_references(envs.tolist()) if self.schema else ():
+            start, size, checksum = reference.tolist()
+            if size:
+                value = self.heap[start : start + size].tobytes()
+                reference[0] = known.setdefault((number, value), (start, size, checksum))[0]
+        return known
 
     def references(self) -> list[np.ndarray]:
-        return [*super().references(), *self._final_references(self.finals).values()]
+        finals = self._final_references(range(self.envs)) if self.schema else ()
+        return [*super().references(), *(reference[None] for _, reference in finals)]
 
     def _window_gather(self, shape: tuple[int, ...]) -> WindowGather:
         return self.kept(

@@ -13,12 +13,12 @@ from .._checks.slots import slots_error, undrawable_error
 from .._devices.backend import Backend, Raw
 from .._samplers.policies import Policy
 from .._samplers.results import Batch
-from .._schema.fields import Field, Leading
+from .._schema.fields import Leading
 from .._schema.first_item import Choices, schema_for
 from .._schema.schema import Schema
 from .._state.stream import Stream
 from ..kernels.cpu.journal import RECORDS
-from ..kernels.shared.columns import as_words
+from ..kernels.shared.columns import Column, as_words
 from ..kernels.shared.layout import BAD_CAST, BAD_VALUE, HIGH, META_WORDS, SERIAL
 from .gather import Gather, Part, gather_for
 from .heap import HEADER, place_values
@@ -132,12 +132,9 @@ class Store(Policy):
         if isinstance(array, np.ndarray):
             return array[slots]
         backend, size = self.backend, array.itemsize
-        out = backend.empty(-(-slots.size * size // 64) * 64, np.uint8)
-        column = as_words(
-            [Part(Field("", (), array.dtype, size=size, stride=size), 0, slots.shape).column(0)]
-        )
-        backend.kernels.gather(array.view(np.uint8), backend.put(slots), backend.put(column), out)
-        return backend.get(out).view(array.dtype)[: slots.size]
+        out, column = backend.empty(slots.size, array.dtype), Column(0, size, size, entries=slots.size)
+        backend.kernels.gather(array, backend.put(slots), backend.put(as_words([column])), [out])
+        return backend.get(out)
 
     def drawable_stamps(self, slots: np.ndarray) -> np.ndarray:
         """Return the stamps of slots, and 0 for those that cannot be drawn."""

@@ -315,8 +315,9 @@ def test_results_are_pytrees():
 
 @pytest.mark.needs("jax")
 def test_a_batch_that_jax_cannot_hold_leaves_the_stream_alone():
-    buffer = ReplayBuffer(4, framework="jax", seed=0)
-    buffer.add(2**32 + 5)
+    buffer, wide = ReplayBuffer(4, framework="jax"), ReplayBuffer(4)
+    wide.add(2**32 + 5)
+    buffer.load_state_dict(wide.state_dict())
     before = buffer.state_dict()
     with pytest.raises(ValueError, match="x64"):
         buffer.sample(1)

@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from arraysample import Padded, ReplayBuffer, attach, load, save
+from arraysample import Padded, ReplayBuffer, TrajectoryBuffer, attach, load, save
 from tests.support.folders import Child, contents
 
 pytestmark = pytest.mark.needs("lz4")
@@ -103,3 +103,11 @@ def test_a_full_disk_changes_nothing(tmp_path):
     assert contents(buffer) == before
     buffer.extend(large)
     assert attach(tmp_path / "folder")[:] == large
+
+
+def test_environments_whose_equal_finals_came_in_separate_calls_step_together():
+    buffer = TrajectoryBuffer(8, 2)
+    for env in range(2):
+        buffer.add({"obs": ["a"]}, [False], [env], {"obs": ["b"]})
+    buffer.add({"obs": ["b", "b"]}, [False, False])
+    assert buffer[:]["obs"] == ["a", "a", "b", "b"]

@@ -152,5 +152,6 @@ class Baselines(Ordinary):
         self.buffer.add(FIRST, items, np.zeros(2, int), np.zeros(2), np.ones(2, bool), [{}, {}])
 
     def contents(self):
-        found = each_leaf(host, self.buffer.sample(200).next_observations)
-        return each_leaf(lambda values: values[np.unique(found["number"], return_index=True)[1]], found), None
+        found = self.buffer.sample(200).next_observations
+        places = np.unique(host(found["number"]), return_index=True)[1]
+        return {name: host(found[name])[places] for name in FIRST}, None

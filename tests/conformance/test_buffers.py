@@ -41,9 +41,8 @@ def build(request, tmp_path_factory):
                 stack.enter_context(emulated_xla())
         elif "device" in options:
             request.getfixturevalue("cuda")
-        yield lambda: cls(
-            **options | ({"folder": tmp_path_factory.mktemp("")} if "folder" in options else {})
-        )
+        in_folder = "folder" in options
+        yield lambda: cls(folder=tmp_path_factory.mktemp("buffer")) if in_folder else cls(**options)
 
 
 def on(*hosts):
@@ -83,8 +82,9 @@ def test_values_that_survive_are_kept(build):
 def test_other_values_are_refused_by_name(build):
     buffer = build()
     for row, (name, given, words) in REFUSED.items():
-        with refusal(buffer, row, ValueError, words):
-            buffer.extend(NEW | {name: given})
+        if name in NEW or not isinstance(buffer, Baselines):  # SB3 reads just the keys of the space.
+            with refusal(buffer, row, ValueError, words):
+                buffer.extend(NEW | {name: given})
     with refusal(buffer, "a missing key", ValueError, "pair"):
         buffer.extend({name: values for name, values in NEW.items() if name != "pair"})
     buffer.extend(NEW)

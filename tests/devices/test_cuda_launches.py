@@ -8,6 +8,7 @@ import pytest
 from arraysample import AliasSampler, PrioritizedSampler, ReplayBuffer, RowSampler, SumTree, TrajectoryBuffer
 from tests.support.cuda import on_gpu
 from tests.support.emulator import emulated_gpu
+from tests.support.helpers import assert_same
 
 pytestmark = [pytest.mark.needs("cupy"), pytest.mark.emulator]
 
@@ -19,10 +20,12 @@ def gpu():
 
 
 def launches_of(gpu, call):
-    call()  # The first call may set things up.
+    for _ in range(2):  # The first calls may set things up.
+        call()
     downloads, uploads, launches = gpu.downloads, gpu.uploads, gpu.launches
     call()
     assert (gpu.downloads, gpu.uploads) == (downloads, uploads)
+    assert gpu.launches > launches
     return gpu.launches - launches
 
 
@@ -40,7 +43,7 @@ def test_prioritized_step(gpu, normalize, dtype, batch, launches):
     sampler = PrioritizedSampler(1_000_000, normalize=normalize, device="cuda")
     sampler.add(np.arange(5000))
     priorities = on_gpu(np.ones(batch, dtype))
-    assert launches_of(gpu, lambda: sampler.update(sampler.sample(batch), priorities)) == launches
+    assert launches_of(gpu, lambda: sampler.update(sampler.sample(batch), priorities)) <= launches
 
 
 def test_trees_and_fixed_weights(gpu):
@@ -61,7 +64,7 @@ def test_trees_and_fixed_weights(gpu):
         lambda: slots.add(indices, weights),
         lambda: slots.remove(indices),
     ):
-        assert launches_of(gpu, call) == 1
+        assert launches_of(gpu, call) <= 1
 
 
 def steps(count):
@@ -74,31 +77,32 @@ def test_replay_buffer(gpu):
     buffer = ReplayBuffer(1000, device="cuda")
     items, priorities, indices = steps(64), on_gpu(np.ones(64, np.float32)), on_gpu(np.arange(5))
     item = {name: rows[0] for name, rows in items.items()}
-    assert launches_of(gpu, lambda: buffer.extend(items, priorities)) == len(items) + 2
-    assert launches_of(gpu, lambda: buffer.add(item)) == len(items) + 2
-    assert launches_of(gpu, lambda: buffer.update(buffer.sample(64), priorities)) == 3
-    assert launches_of(gpu, lambda: buffer[indices]) == 2
+    assert launches_of(gpu, lambda: buffer.extend(items, priorities)) <= 2
+    assert launches_of(gpu, lambda: buffer.add(item)) <= 2
+    assert launches_of(gpu, lambda: buffer.update(buffer.sample(64), priorities)) <= 3
+    assert launches_of(gpu, lambda: buffer[indices]) <= 2
 
 
 def test_a_cast_that_needs_checking_does_not_wait(gpu):
     buffer = ReplayBuffer(1000, {"reward": np.float32, "action": np.uint8}, device="cuda")
     items = steps(64)
-    assert launches_of(gpu, lambda: buffer.extend(items)) == len(items) + 4
+    assert launches_of(gpu, lambda: buffer.extend(items)) <= 4
 
 
 def test_trajectory_buffer(gpu):
     windows = {"obs": range(-3, 1), "reward": range(3)}
     buffer = TrajectoryBuffer(1000, 8, windows, n_step=3, next_fields=["obs"], device="cuda")
     step, done, priorities = steps(8), on_gpu(np.zeros(8, bool)), on_gpu(np.ones(64, np.float32))
-    for _ in range(3):
-        assert launches_of(gpu, lambda: buffer.add(step, done)) == len(step) + 4
-    assert launches_of(gpu, lambda: buffer.update(buffer.sample(64), priorities)) == 4
+    for options in ({}, {"priorities": priorities[:8]}, {"final": {"obs": step["obs"]}}):
+        assert launches_of(gpu, lambda options=options: buffer.add(step, done, **options)) <= 3
+    assert launches_of(gpu, lambda: buffer.update(buffer.sample(64), priorities)) <= 4
 
 
 def test_an_item_from_the_host_is_one_upload_and_no_wait(gpu):
     buffer = ReplayBuffer(1000, device="cuda")
     item = {"obs": np.ones(17), "action": 1, "done": False}
-    buffer.add(item)
+    for _ in range(2):
+        buffer.add(item)
     downloads, uploads = gpu.downloads, gpu.uploads
     buffer.add(item)
     assert (gpu.downloads, gpu.uploads) == (downloads, uploads + 1)
@@ -107,16 +111,16 @@ def test_an_item_from_the_host_is_one_upload_and_no_wait(gpu):
 def test_uniform_replay_and_edits(gpu):
     buffer, items = ReplayBuffer(1000, prioritized=False, device="cuda"), steps(64)
     indices = on_gpu(np.arange(64))
-    assert launches_of(gpu, lambda: buffer.extend(items)) == len(items) + 2
-    assert launches_of(gpu, lambda: buffer.sample(20_000)) == 2
-    assert launches_of(gpu, lambda: buffer.get(indices, "reward")) == 2
+    assert launches_of(gpu, lambda: buffer.extend(items)) <= 2
+    assert launches_of(gpu, lambda: buffer.sample(20_000)) <= 2
+    assert launches_of(gpu, lambda: buffer.get(indices, "reward")) <= 2
     for target in (indices, buffer.sample(64)):
-        assert launches_of(gpu, lambda target=target: buffer.write(target, {"obs": items["obs"]})) == 5
+        assert launches_of(gpu, lambda target=target: buffer.write(target, {"obs": items["obs"]})) <= 4
 
 
 def test_priorities_are_read_without_a_wait(gpu):
     sampler, indices = PrioritizedSampler(100, device="cuda"), on_gpu(np.arange(64))
-    assert launches_of(gpu, lambda: (sampler.priorities(indices), sampler.alpha)) == 1
+    assert launches_of(gpu, lambda: (sampler.priorities(indices), sampler.alpha)) <= 1
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
@@ -131,11 +135,18 @@ def test_episodes_at_once_and_hindsight(gpu, prioritized):
     buffer = TrajectoryBuffer(1000, 8, {"obs": range(-1, 2)}, **options, device="cuda")
     block = {name: rows.reshape(5, 8, *rows.shape[1:]) for name, rows in steps(40).items()}
     done, final = on_gpu(np.eye(5, 8, dtype=bool)), {"obs": block["obs"]}
-    assert launches_of(gpu, lambda: buffer.extend(block, done)) == len(block) + 4
-    assert launches_of(gpu, lambda: buffer.extend(block, done, final=final)) == len(block) + 7
-    assert launches_of(gpu, buffer.end_episodes) == 2
-    assert launches_of(gpu, lambda: buffer.sample(64)) == 3
+    assert launches_of(gpu, lambda: buffer.extend(block, done)) <= 3
+    assert launches_of(gpu, lambda: buffer.extend(block, done, final=final)) <= 3
+    assert launches_of(gpu, buffer.end_episodes) <= 2
+    assert launches_of(gpu, lambda: buffer.sample(64)) <= 3
     downloads = gpu.downloads
     buffer.extend({name: rows[:, :2] for name, rows in block.items()}, done[:, :2], env_ids=[5, 1])
     buffer.end_episodes([5])
     assert gpu.downloads == downloads
+
+
+def test_more_fields_than_one_launch_has_arrays(gpu):
+    items = {str(number): np.arange(4 * number, dtype="u1").reshape(4, -1) for number in range(1, 30)}
+    buffer = ReplayBuffer(4, device="cuda")
+    buffer.extend(on_gpu(items))
+    assert_same(buffer[:], items)

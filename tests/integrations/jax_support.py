@@ -120,5 +120,5 @@ def refused(platform, obj, match):
     """Expect our message from the block on the CPU, and from a check after it on a GPU."""
     errors = jax.errors.JaxRuntimeError if platform == "cpu" else (ValueError, IndexError)
     with pytest.raises(errors, match=match):
-        yield jax.block_until_ready
+        yield lambda result: result.check() if hasattr(result, "check") else jax.block_until_ready(result)
         obj.check()

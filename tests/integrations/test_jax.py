@@ -194,14 +194,14 @@ def test_settings_dtypes_and_large_calls(platform, settings):
     def items(count):
         numbers = np.arange(count)
         return {
-            "wide": np.repeat(numbers % 251, 601).reshape(count, 601).astype(np.uint8),
             "half": (numbers % 200).astype(jnp.bfloat16),
             "pair": (numbers.astype(np.complex64) * 1j, np.zeros((count, 0), np.float32)),
+            "wide": np.repeat(numbers % 251, 601).reshape(count, 601).astype(np.uint8),
         }
 
     example = jax.tree.map(lambda field: field[0], items(1))
     ordinary = arraysample.ReplayBuffer(300, **settings)
-    buffer = ReplayBuffer(300, {name: example[name] for name in items(0)}, **settings, device=platform)
+    buffer = ReplayBuffer(300, dict(reversed(example.items())), **settings, device=platform)
     for count in (0, 130, 700):
         priorities = uneven_weights(np.random.default_rng(count), count) if len(settings) > 1 else None
         buffer = buffer.extend(items(count), priorities)

@@ -98,6 +98,27 @@ def test_a_gpu_waits_only_in_check_and_a_refused_write_changes_nothing():
         assert_same_state(after, ordinary_of(tree))
 
 
+@pytest.mark.needs("cupy")
+@pytest.mark.parametrize("platform", ["cuda"], indirect=True)
+def test_a_refused_write_leaves_no_phantom_rows_and_is_that_buffers_own(platform):
+    buffer, other = (ReplayBuffer(8, 0, device=platform) for _ in range(2))
+    buffer = buffer.extend([1, 2]).extend([3, 4], jnp.array([1, np.nan])).extend([5, 6])
+    other.check()
+    with pytest.raises(ValueError, match=r"priorities\[1\] is nan"):
+        buffer.check()
+    buffer = buffer.extend([7])
+    assert buffer.size == 3 and buffer[jnp.arange(3)].tolist() == [1, 2, 7]
+
+
+@pytest.mark.needs("pandas")
+def test_a_frame_with_its_columns_reordered_is_refused():
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": [1.0], "b": [2.0]})
+    with pytest.raises(ValueError, match="labels"):
+        ReplayBuffer(4, frame.iloc[0]).extend(frame[["b", "a"]])
+
+
 @pytest.mark.parametrize("word", [0, 2**31, 2**32 - 1])
 @pytest.mark.parametrize("prioritized", [True, False])
 def test_replaced_leaves_cannot_move_a_write_outside_its_array(platform, word, prioritized):
@@ -105,7 +126,7 @@ def test_replaced_leaves_cannot_move_a_write_outside_its_array(platform, word, p
     leaves, structure = jax.tree.flatten_with_path(small_buffer(platform, prioritized=prioritized))
     spoilt = [
         jnp.asarray(np.full(leaf.shape, word, np.uint32).view(leaf.dtype))
-        if path[0].name in ("meta", "cursor", "size")
+        if path[0].name in ("meta", "written", "size")
         else leaf
         for path, leaf in leaves
     ]
@@ -137,7 +158,7 @@ def traced(function, value):
         (lambda: traced(AliasSampler, jnp.ones(2)), TypeError, "Build the AliasSampler outside"),
         (lambda: AliasSampler([0, 0]), ValueError, "None of the 2 weights is above 0"),
         (lambda: ReplayBuffer(2, {"key": KEY}), TypeError, "jax.random.key_data"),
-        (lambda: ReplayBuffer(2, {"info": None}), TypeError, 'example_item["info"] has dtype object'),
+        (lambda: ReplayBuffer(2, {"info": "text"}), TypeError, 'item["info"] has dtype <U4'),
         (lambda: ReplayBuffer(2, np.zeros(2, jnp.int4)), TypeError, "int4"),
         (lambda: ReplayBuffer(2, 0, alpha=-1), ValueError, "alpha is -1.0"),
         (lambda: small_buffer().add({"x": 1}), ValueError, 'item["n"] is missing'),
@@ -152,8 +173,7 @@ def traced(function, value):
             'item["n"] is 300, which would not survive',
         ),
         (lambda: small_buffer().extend({"x": 1, "n": 1}), ValueError, "needs a leading batch axis"),
-        (lambda: small_buffer().extend({"x": [1], "n": [1, 2]}), ValueError, "it must be (1,)"),
-        (lambda: traced(lambda n: small_buffer().add({"x": n, "n": n}), 1), TypeError, "Cast it with astype"),
+        (lambda: small_buffer().extend({"x": [1], "n": [1, 2]}), ValueError, "it must be (2,)"),
         (lambda: small_buffer().sample(KEY, 1, 1e9), ValueError, "beta is 1000000000.0"),
         (lambda: small_buffer(prioritized=False).update(0, 1), ValueError, "update needs priorities"),
         (lambda: small_buffer(prioritized=False).sample(KEY, 1, 0, True), ValueError, "needs priorities"),

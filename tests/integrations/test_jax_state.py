@@ -108,6 +108,6 @@ def test_stored_pickles_open_and_name_only_public_modules():
     tree, table, buffer = pickle.loads((ROOT / "tests/fixtures/jax_format_1.pickle").read_bytes())
     assert tree[:].tolist() == [1, 0, 3] and table.state_dict()["weights"].tolist() == [0, 2]
     assert buffer.state_dict()["masses"].tolist() == [4, 2, 3]
-    assert buffer.sample(KEY, 9).data["x"].tolist() == [13] * 4 + [11] * 2 + [12] * 3
+    assert buffer.sample(KEY, 9, stratified=True).data["x"].tolist() == [13] * 4 + [11] * 2 + [12] * 3
     assert b"arraysample._" not in pickle.dumps([tree, table, buffer])
     assert b"jax._" not in pickle.dumps([tree, table, buffer])

@@ -76,7 +76,7 @@ def test_draws_follow_the_priorities_and_stratified_ones_come_in_order(buffer):
     indices = buffer.sample(50_000, stratified=False).indices
     assert fits(indices, UNEVEN)
     assert not fits(indices, UNEVEN * np.where(SLOTS < 7, 1, 1.25))
-    assert (np.diff(buffer.sample((4, 100)).indices) >= 0).all()
+    assert (np.diff(buffer.sample((4, 100), stratified=True).indices) >= 0).all()
 
 
 def test_filling_from_empty_with_batch_normalisation(monkeypatch):
@@ -270,7 +270,7 @@ def test_torch_items_in_and_jax_batches_out():
         buffer.extend({"obs": np.array(["text"])})
     obs = torch.arange(4, dtype=torch.bfloat16).requires_grad_()
     buffer.extend({"obs": obs}, obs * 0 + 1)
-    batch = buffer.sample(4)
+    batch = buffer.sample(4, stratified=True)
     assert jax.jit(lambda batch: batch.data["obs"] * batch.weights)(batch).tolist() == [0, 1, 2, 3]
     buffer.update(batch, jax.numpy.array([0, 0, 1e9, 0]))
     assert buffer.sample(4).indices.tolist() == [2] * 4

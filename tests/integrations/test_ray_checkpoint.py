@@ -63,7 +63,7 @@ def test_format_1_opens():
     buffer = load(FIXTURE, framework="numpy")
     assert repr(buffer) == "ShardedReplayBuffer(capacity=5, shards=2, device='cpu', framework='numpy')"
     assert contents(buffer) == {0: 0, 1: 2, 3: 1, 4: 3}
-    batch = buffer.sample(10, beta=1)
+    batch = buffer.sample(10, beta=1, stratified=True)
     assert batch.data["number"].tolist() == [0, 2, 2, 2, 1, 1, 3, 3, 3, 3]
     np.testing.assert_allclose(batch.weights, 1 / (batch.data["number"] + 1), rtol=1e-6)
 

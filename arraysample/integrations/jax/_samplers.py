@@ -186,7 +186,8 @@ class AliasSampler(Pytree):
                 "weights is traced, but an alias table is built on the host. Build the AliasSampler outside "
                 "the transformed function, or use SumTree.from_weights."
             )
-        self._adopt(self._ORDINARY._built(host(), weights, Stream.from_seed(0)), find_place(device))
+        state = alias.one_table(host(), alias.weight_vector(weights), Stream.from_seed(0))
+        self._adopt(state, find_place(device))
 
     def _adopt(self, state: alias.AliasState, place: Place) -> None:
         weights = state.weights[: state.size]
