@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._arrays.dtypes import DType, name_of
+from ..._arrays.dtypes import DType, is_extension, name_of, same_size_integer
 from ..._arrays.frameworks import Array, ArrayLike, Framework, ops_for, ops_of
 from ..._arrays.interop import hand_over, share_gpu_memory
 from ..._arrays.native import without_small_floats
@@ -233,7 +233,10 @@ class CudaBackend:
         if self._tensors and (array := self._tensors.empty(shape, dtype)) is not None:
             return array
         with self._selected():
-            return self._driver.empty(shape, dtype)
+            if not is_extension(dtype := np.dtype(dtype)):
+                return self._driver.empty(shape, dtype)
+            bits = self._driver.empty(shape, same_size_integer(dtype))  # CuPy can only view these dtypes.
+            return view(bits.shape, dtype, bits, 0)
 
     # What may touch the object's state takes the lock, which is what orders it across streams.
 

@@ -127,7 +127,7 @@ class Buffer(Pytree):
     ) -> tuple[list[jax.Array], Iterator[jax.Array]]:
         """End a call. Return some `others` of its arrays, and the parts of the ring."""
         copied = [part._replace(field=as_copied(part.field)) for part in parts if part.field.size]
-        results = call.results(*others, *call.gather(*call.leaves("rows"), slots, copied))
+        results = call.results(*others, *call.gather(call.leaves("rows")[0], slots, copied))
         flats = iter(results[len(others) :])
         return results[: len(others)], (
             (next(flats).view(field.dtype) if field.size else jnp.zeros(0, field.dtype)).reshape(
