@@ -9,8 +9,8 @@ import warnings
 from benchmarks.publish import processor, publish
 
 SECTIONS = (
-    "trees", "draws", "replay", "buffers", "integrations", "folders", "jitted", "in_numba", "graphs",
-    "subgraphs", "mixtures", "batching", "packing", "handoff", "floors", "costs",
+    "trees", "draws", "replay", "buffers", "compressed", "integrations", "training", "folders", "jitted",
+    "in_numba", "graphs", "subgraphs", "mixtures", "batching", "packing", "handoff", "costs",
 )  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -18,12 +18,10 @@ parser.add_argument(
     "sections",
     nargs="*",
     metavar="SECTION",
-    help=f"by default {', '.join(SECTIONS)}; also sweep, which draws the plots, and sharded, which needs Ray",
+    help=f"by default {', '.join(SECTIONS)}; also sharded, which needs Ray",
 )
 parser.add_argument("--dialogues", help="a JSON Lines file of dialogues; default: synthetic ones")
-parser.add_argument(
-    "--publish", action="store_true", help="run natively and for AVX2 alone, and rewrite docs/performance.md"
-)
+parser.add_argument("--publish", action="store_true", help="rewrite the rows of docs/performance.md")
 parser.add_argument(
     "--against",
     metavar="COMMIT",
@@ -37,6 +35,7 @@ if arguments.against and (arguments.publish or set(arguments.sections) - {"start
 # These are read at import.
 os.environ.update(dict.fromkeys(("NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS="--xla_cpu_multi_thread_eigen=false")
+os.environ["JAX_NUM_CPU_DEVICES"] = "2"  # For sharded lanes.
 if arguments.dialogues:
     os.environ["DIALOGUES"] = arguments.dialogues
 # The peers' notices would break up the tables.

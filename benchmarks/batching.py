@@ -1,4 +1,4 @@
-"""Collate and the packer against their peers: `python -m benchmarks.batching [--dialogues PATH]`."""
+"""Collate and the packer against their peers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ from benchmarks.workloads import dialogues_file
 
 BATCH = 256
 LOADER_BATCHES = 16
-LEVEL = 0.95  # The least ratio that counts as level.
 PAD = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 Dialogue = list[list[int]]
@@ -104,16 +103,16 @@ def print_collators() -> None:
     padding = transformers.DataCollatorForSeq2Seq(tokenizer)
     flattening = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
     works = [
-        ("pad with `collate`", partial(collate_to_torch, pad=PAD, masks=False), padding, 2.5),
-        ("pad with `Collator`", Collator(tokenizer), padding, 4),
-        ("pack with `Collator`", Collator(tokenizer, model, packed=True), flattening, 1),
+        ("`collate` pads", partial(collate_to_torch, pad=PAD, masks=False), padding),
+        ("`Collator` pads", Collator(tokenizer), padding),
+        ("`Collator` packs", Collator(tokenizer, model, packed=True), flattening),
     ]
-    for (work, ours, theirs, target), (shortest, longest) in product(works, ((8, 32), (32, 512))):
+    for (work, ours, theirs), (shortest, longest) in product(works, ((8, 32), (32, 512))):
         items = tokenized(32, shortest, longest)
         expected, batch = dict(theirs(items)), ours(items)
         torch.testing.assert_close({name: batch[name] for name in expected}, expected, rtol=0, atol=0)
         times = race({"ours": partial(ours, items), type(theirs).__name__: partial(theirs, items)})
-        print_row(f"{work} 32 tokenized items of {shortest} to {longest} tokens", times, target)
+        print_row(f"{work} 32 tokenized items of {shortest} to {longest} tokens", times)
 
 
 def race_images() -> dict[str, float]:
@@ -167,7 +166,7 @@ def print_loaders() -> None:
     times = race_loaders(images(BATCH), others)
     for name in others:
         pair = {"ours": times["ours"], name: times[name]}
-        print_row("the same through a two-worker DataLoader, per batch", pair, 1)
+        print_row("the same through a two-worker DataLoader, per batch", pair)
 
 
 def print_tensors() -> None:
@@ -179,10 +178,12 @@ def print_tensors() -> None:
     }
     for count, shape, kind in product((32, BATCH), ((), (17,), (3, 32, 32)), kinds):
         items = [(kinds[kind](np.array(rng.random(shape) * 255)), row % 10) for row in range(count)]
-        print_row(f"{count} of shape {shape}, {kind}", race_collate(items, turn=0.004), LEVEL)
+        print_row(
+            f"Collate {count} labelled {kind} tensors of shape {shape}", race_collate(items, turn=0.004)
+        )
     for kind, make in kinds.items():
         items = list(make(rng.random((BATCH, 17)) * 255))
-        print_row(f"{BATCH} of shape (17,), {kind}, without labels", race_collate(items, turn=0.004), LEVEL)
+        print_row(f"Collate {BATCH} bare {kind} tensors of shape (17,)", race_collate(items, turn=0.004))
 
 
 def race_packing(dialogues: list[Dialogue]) -> dict[str, float]:
@@ -217,15 +218,15 @@ def main() -> None:
     label = f"dialogues from {path.name}" if path else "synthetic dialogues"
     dialogues = list(islice(cycle(source), BATCH))
 
-    print_header("Collate and packing, to torch tensors")
+    print_header(f"Collate and packing, to torch tensors, with {label}")
     small = f"{BATCH} dicts of three small float32 arrays, a float and a bool"
-    print_row(f"collate {small}", race_collate(transitions(BATCH)), 5)
-    print_row("the same with torch tensors as leaves", race_collate(transitions(BATCH, torch.tensor)), LEVEL)
-    print_row(f"collate {BATCH} dicts of a 4×84×84 uint8 image and an int", race_collate(images(BATCH)), 1)
+    print_row(f"Collate {small}", race_collate(transitions(BATCH)))
+    print_row(f"Collate {BATCH} such dicts of torch tensors", race_collate(transitions(BATCH, torch.tensor)))
+    print_row(f"Collate {BATCH} dicts of a 4×84×84 uint8 image and an int", race_collate(images(BATCH)))
     print_loaders()
     print_collators()
-    print_row("pad 16 float32 images of 3×H×W, 200 to 300 a side", race_images())
-    print_row(f"{BATCH} {label}, nested lists to a PackedSequence", race_packing(dialogues), 10)
+    print_row("Pad 16 float32 images of 3×H×W, 200 to 300 a side", race_images())
+    print_row(f"{BATCH} dialogues, from nested lists to a PackedSequence", race_packing(dialogues))
     print_tensors()
 
     columns = ("Work", f"{BATCH} items", f"{10 * BATCH} items", "Time", "Peak memory")
@@ -236,7 +237,3 @@ def main() -> None:
         "the images' bare copy, by np.array", np.array, [item["image"] for item in images(10 * BATCH)]
     )
     print_growth(f"pack {label}", pack_with_packer, dialogues * 10)
-
-
-if __name__ == "__main__":
-    main()

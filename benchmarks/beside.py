@@ -45,8 +45,8 @@ def starting(commit: str, rounds: int) -> None:
                     own = os.path.join(cache, folder.name)
                     samples[warm][name].append(in_new_process(_FIRST_BATCH, own, folder.parent, folder.name))
     print_header("Import, and the first `add`, `sample` and `update`")
-    for label, times, target in zip(("empty cache", "warm cache"), samples, (1, 2.5), strict=True):
-        print_row(label, {name: statistics.median(each) for name, each in times.items()}, target)
+    for label, times in zip(("empty cache", "warm cache"), samples, strict=True):
+        print_row(label, {name: statistics.median(each) for name, each in times.items()})
 
 
 def steps(commit: str) -> None:
@@ -71,5 +71,5 @@ def steps(commit: str) -> None:
                 )
 
             print_row(
-                f"{work}, batch {size}", race({name: Fed(step, feed) for name, step in entrants.items()}), 1
+                f"{work}, batch {size}", race({name: Fed(step, feed) for name, step in entrants.items()})
             )

@@ -1,21 +1,17 @@
-"""The buffers against Stable-Baselines3's, plain NumPy and the first release, with a million items."""
+"""The buffers against Stable-Baselines3's and plain NumPy, with a million items."""
 
 from __future__ import annotations
 
 import itertools
 import tracemalloc
-from collections.abc import Callable
-from types import ModuleType
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 
-import arraysample
 from arraysample import ReplayBuffer, TrajectoryBuffer
-from benchmarks import released
 from benchmarks.timing import Fed, print_header, print_row, race
-from benchmarks.workloads import ALPHA, BETA, MILLION, Data, feed, rng, transitions
+from benchmarks.workloads import MILLION, Data, rng, transitions
 
 BATCHES = (32, 256, 4096)
 
@@ -30,8 +26,8 @@ def sb3_buffer(envs: int = 1) -> buffers.ReplayBuffer:
     return buffer
 
 
-def full(data: Data, package: ModuleType = arraysample, **options: object) -> ReplayBuffer:
-    buffer = package.ReplayBuffer(len(data["rew"]), **options)
+def full(data: Data, **options: object) -> ReplayBuffer:
+    buffer = ReplayBuffer(len(data["rew"]), **options)
     buffer.extend(data)
     return buffer
 
@@ -47,10 +43,10 @@ def uniform_draws(data: Data) -> None:
 
     for size in BATCHES:
         times = race({"ours": lambda n=size: ours.sample(n), "NumPy": lambda n=size: numpy_sample(n)})
-        print_row(f"`sample({size})`", times, 1.2)
+        print_row(f"Uniform `sample({size})`", times)
     for size in BATCHES:
         times = race({"ours": lambda n=size: for_torch.sample(n), "SB3": lambda n=size: theirs.sample(n)})
-        print_row(f"`sample({size})`, as tensors", times, 4)
+        print_row(f"Uniform `sample({size})`, as tensors", times)
 
 
 def small_adds(data: Data) -> None:
@@ -75,15 +71,15 @@ def small_adds(data: Data) -> None:
             }
         )
         kind = "prioritized" if prioritized else "uniform"
-        print_row(f"`extend` of {envs}, {kind}", {"ours": times["flat"], "SB3": times["SB3"]}, 0.8)
+        print_row(f"`extend` of {envs}, {kind}", {"ours": times["flat"], "SB3": times["SB3"]})
         label = f"`TrajectoryBuffer.add` of {envs}, {kind}"
-        print_row(label, {"ours": times["episodes"], "SB3": times["SB3"]}, 0.7)
+        print_row(label, {"ours": times["episodes"], "SB3": times["SB3"]})
 
     steps, done = as_steps(data, 1)
     items = {name: data[name] for name in steps}
     flat, episodes = full(items), TrajectoryBuffer(MILLION, next_fields=["obs"], autoreset="next_step")
     times = race({"ours": lambda: episodes.extend(steps, done), "plain": lambda: flat.extend(items)}, 7)
-    print_row("`TrajectoryBuffer.extend` of a million steps", times, 0.333)
+    print_row("`TrajectoryBuffer.extend` of a million steps", times)
 
 
 def as_steps(data: Data, envs: int) -> tuple[Data, np.ndarray]:
@@ -95,9 +91,7 @@ def reads(data: Data) -> None:
     print_header("Reading stored items")
     buffer, every = full({name: values[:100_000] for name, values in data.items()}), np.arange(100_000)
     print_row(
-        "`buffer[:]`, 100,000 items",
-        race({"ours": lambda: buffer[:], "index array": lambda: buffer[every]}),
-        1,
+        "`buffer[:]`, 100,000 items", race({"ours": lambda: buffer[:], "index array": lambda: buffer[every]})
     )
     small = {"rew": data["rew"][:100_000], "act": data["act"][:100_000]}
     plain, beside = full(small), full(small | {"image": np.ones((100_000, 84, 84), np.uint8)})
@@ -106,24 +100,7 @@ def reads(data: Data) -> None:
         return [(row, "rew") for row in rng.integers(100_000, size=(calls, 256))]
 
     times = race({"ours": Fed(beside.get, slots), "without the images": Fed(plain.get, slots)})
-    print_row("`get` of 256 rewards beside 84 × 84 images", times, 1)
-
-
-def against_the_release(data: Data) -> None:
-    print_header(f"Against the first release, {released.COMMIT}")
-
-    def step(buffer: ReplayBuffer) -> Callable[[np.ndarray], None]:
-        return lambda priorities: buffer.update(buffer.sample(len(priorities), BETA), priorities)
-
-    options = {"alpha": ALPHA, "normalize": "buffer"}
-    ours, theirs = full(data, **options), full(data, released.package(), **options)
-    for size, target in zip(BATCHES, (1.25, 1.2, 1.1), strict=True):
-        times = race({"ours": Fed(step(ours), feed(size)), released.COMMIT: Fed(step(theirs), feed(size))})
-        print_row(f"Prioritized replay step, batch {size}", times, target)
-    item = {name: values[0].copy() for name, values in data.items()}
-    print_row(
-        "One `add`", race({"ours": lambda: ours.add(item), released.COMMIT: lambda: theirs.add(item)}), 0.97
-    )
+    print_row("`get` of 256 rewards beside 84 × 84 images", times)
 
 
 def memory(data: Data) -> None:
@@ -133,10 +110,11 @@ def memory(data: Data) -> None:
         buffer
     )
     tracemalloc.stop()
-    print(f"\nA uniform buffer holds {beyond:.1f} bytes an item beyond the items (target: at most 8).")
+    print_header("Memory", ("Object", "Bytes an item"))
+    print(f"| A uniform `ReplayBuffer`, beyond its items | {beyond:.1f} |")
 
 
 def main() -> None:
     data = transitions(MILLION)
-    for section in (against_the_release, uniform_draws, small_adds, reads, memory):
+    for section in (uniform_draws, small_adds, reads, memory):
         section(data)

@@ -91,7 +91,7 @@ def _add(add: Callable, source: Iterator[tuple], count: int = RING) -> None:
 
 
 def memory(turns: int = 5) -> None:
-    columns = ("Game", "Buffer", "The frames' LZ4", "Held after a turn", f"Most in {turns} turns", "The last")
+    columns = ("Frames", "The frames' LZ4", "Held after a turn", f"Most in {turns} turns", "The last")
     print_header(f"Bytes a step in a ring of {RING:,} compressed frames of 84×84", columns)
     for game, (name, build) in itertools.product(GAMES, {"ours": ours, "through SB3": through_sb3}.items()):
         size = np.mean([len(lz4.block.compress(frame)) for frames in episodes(game) for frame in frames])
@@ -104,7 +104,7 @@ def memory(turns: int = 5) -> None:
             held.append(tracemalloc.get_traced_memory()[0] / RING)
         tracemalloc.stop()
         print(
-            f"| {game} | {name} | {size:.0f} | {held[0]:.0f} | {max(held):.0f} | {held[-1]:.0f} |", flush=True
+            f"| {game}, {name} | {size:.0f} | {held[0]:.0f} | {max(held):.0f} | {held[-1]:.0f} |", flush=True
         )
 
 
@@ -145,9 +145,10 @@ def batches() -> None:
         peers = {"torchrl": _torchrl(game), "torchrl with LZ4": _torchrl(game, **codec)}
         own = {"ours": partial(buffer.sample, BATCH), "SB3": partial(adapter.sample, BATCH)}
         times = race({**own, "decoding alone": _decoding(buffer), **peers})
-        print_row(game, {name: times[name] for name in ("ours", "decoding alone")})
-        print_row(game, {name: times[name] for name in ("ours", *peers)})
-        print_row(f"{game}, through SB3", {"ours": times["SB3"], **{name: times[name] for name in peers}})
+        work = f"{BATCH} compressed stacks and next stacks of {game}"
+        print_row(f"{work}, against decoding", {name: times[name] for name in ("ours", "decoding alone")})
+        print_row(work, {name: times[name] for name in ("ours", *peers)})
+        print_row(f"{work}, through SB3", {"ours": times["SB3"], **{name: times[name] for name in peers}})
 
 
 def ragged(count: int = 50_000, batch: int = 256) -> None:
@@ -166,7 +167,7 @@ def ragged(count: int = 50_000, batch: int = 256) -> None:
             return data, np.arange(data.shape[1]) < lengths[:, None]
 
         times = race({"ours": partial(buffer.sample, batch), "a list and NumPy": from_list})
-        print_row(f"up to {longest:,} tokens", times)
+        print_row(f"{batch} ragged arrays of up to {longest:,} tokens", times)
 
 
 def main() -> None:

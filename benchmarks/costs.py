@@ -13,16 +13,16 @@ import numpy as np
 import torch
 
 from arraysample import AliasSampler, ReplayBuffer, SumTree, TrajectoryBuffer
-from benchmarks import beside, released
+from benchmarks import beside
 from benchmarks.timing import duration, print_header
 
 MILLION = 10**6
 
 FIRST_CALLS = {
     "`import arraysample`": "",
-    "import, build a tree, search, update": "tree = SumTree.from_weights([1]); tree[tree.search([0])] = 1",
-    "import, build an alias table, draw": "AliasSampler([1]).sample(1)",
-    "import, `add`, `sample`, `update`": "b = ReplayBuffer(8); b.add(1); b.update(b.sample(1), 1)",
+    "Import, build a tree, search, update": "tree = SumTree.from_weights([1]); tree[tree.search([0])] = 1",
+    "Import, build an alias table, draw": "AliasSampler([1]).sample(1)",
+    "Import, `add`, `sample`, `update`": "b = ReplayBuffer(8); b.add(1); b.update(b.sample(1), 1)",
 }
 
 
@@ -76,17 +76,15 @@ def main() -> None:
             first, *later = (_in_new_process(code, cache) for _ in range(4))
         print(f"| {work} | {duration(first)} | {duration(statistics.median(later))} |", flush=True)
 
-    beside.starting(released.COMMIT, 3)
-
-    print_header("Memory, a million items", ("Object", "Bytes an item", "Limit"))
+    print_header("Memory, a million items", ("Object", "Bytes an item"))
     weights = np.ones(MILLION)
-    for name, build, payload, limit in (
-        ("`SumTree`", lambda: SumTree.from_weights(weights), 0, 11),
-        ("`AliasSampler`", lambda: AliasSampler(weights), 0, 16),
-        ("`ReplayBuffer`, beyond a payload of 165", lambda: _buffer(ReplayBuffer), 165, 32),
-        ("`TrajectoryBuffer`, beyond a payload of 165", lambda: _buffer(TrajectoryBuffer), 165, 48),
+    for name, build, payload in (
+        ("`SumTree`", lambda: SumTree.from_weights(weights), 0),
+        ("`AliasSampler`", lambda: AliasSampler(weights), 0),
+        ("`ReplayBuffer`, beyond a payload of 165", lambda: _buffer(ReplayBuffer), 165),
+        ("`TrajectoryBuffer`, beyond a payload of 165", lambda: _buffer(TrajectoryBuffer), 165),
     ):
         build()  # Compiling allocates too.
-        print(f"| {name} | {_bytes_kept(build) / MILLION - payload:.1f} | {limit} |", flush=True)
+        print(f"| {name} | {_bytes_kept(build) / MILLION - payload:.1f} |", flush=True)
     growth = _growth_over_a_million_steps()
     print(f"\nGrowth over a million steps with priorities that require gradients: {growth:,} bytes")

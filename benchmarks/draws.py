@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -12,7 +11,7 @@ import vose
 from scipy.stats.sampling import DiscreteAliasUrn
 
 from arraysample import AliasSampler, RowSampler, SumTree, choice
-from benchmarks.timing import Fed, print_header, print_row, race
+from benchmarks.timing import Fed, on_threads, print_header, print_row, race
 
 MILLION = 10**6
 rng = np.random.default_rng(0)
@@ -37,20 +36,18 @@ def _alias() -> None:
     print_header("Alias tables, Zipf weights")
     for items in (10**5, MILLION):
         draws = {name: partial(draw, MILLION) for name, draw in alias_draws(items).items()}
-        print_row(f"a million draws, {items:,} items", race(draws), 5)
+        print_row(f"A million alias draws from {items:,} items", race(draws))
     draws = alias_draws(10**5)
-    print_row("one draw, `sample()`", race({name: draws[name] for name in ("ours", "vose")}), 0.5)
+    print_row("One alias draw", race({name: draws[name] for name in ("ours", "vose")}))
     for label, weights in (("100,000", zipf(10**5)), ("1,000,000", zipf(MILLION))):
         print_row(
-            f"build, {label} items",
+            f"Building an alias table of {label} items",
             race({name: partial(build, weights) for name, build in BUILDERS.items()}),
-            1.3,
         )
     shuffled = rng.permutation(zipf(MILLION))
     print_row(
-        "build, 1,000,000 shuffled",
+        "Building one of 1,000,000 shuffled items",
         race({name: partial(build, shuffled) for name, build in BUILDERS.items()}),
-        1.3,
     )
 
 
@@ -59,17 +56,17 @@ def _choice() -> None:
     weights = rng.random(MILLION)
     weights /= weights.sum()  # NumPy insists, and is not charged for it.
     tensor, tree = torch.from_numpy(weights), SumTree.from_weights(weights)
-    for work, size, replace, ours, target in (
-        ("`choice`, a million draws", MILLION, True, partial(choice, weights), 10),
-        ("`choice`, 256 distinct", 256, False, partial(choice, weights), 3),
-        ("256 distinct from a standing tree", 256, False, tree.sample, 100),
+    for work, size, replace, ours in (
+        ("`choice`, a million draws", MILLION, True, partial(choice, weights)),
+        ("`choice`, 256 distinct", 256, False, partial(choice, weights)),
+        ("256 distinct from a standing tree", 256, False, tree.sample),
     ):
         entrants = {
             "ours": partial(ours, size, replace),
             "NumPy": partial(rng.choice, MILLION, size, replace, weights),
             "torch": partial(torch.multinomial, tensor, size, replace),
         }
-        print_row(work, race(entrants, rounds=11), target)
+        print_row(work, race(entrants, rounds=11))
 
 
 def _tokens() -> None:
@@ -80,7 +77,7 @@ def _tokens() -> None:
         return torch.searchsorted(sums, torch.rand(64, 1) * sums[:, -1:], right=True)
 
     entrants = {"ours": partial(choice, weights, 1), "torch's cumsum and searchsorted": by_searchsorted}
-    print_row("`choice`, one from each of 64 rows of 32,000 float32", race(entrants), 1.5)
+    print_row("`choice`, one from each of 64 rows of 32,000 float32", race(entrants))
 
 
 def _rows() -> None:
@@ -98,27 +95,22 @@ def _rows() -> None:
         return zip(rng.integers(0, len(sampler), (calls, 10**5)))
 
     entrants = {"ours": Fed(partial(sampler.sample, size=10), feed), "NumPy": Fed(by_searchsorted, feed)}
-    print_row("`RowSampler`, 10 draws for 100,000 rows, 1e7 edges", race(entrants, rounds=11), 5)
+    print_row("`RowSampler`, 10 draws for 100,000 rows, 1e7 edges", race(entrants, rounds=11))
 
 
 def _threads() -> None:
-    print_header(
-        "Two threads, 1e7 draws from a million items", ("Work", "Two threads", "Against", "Ratio", "Target")
-    )
+    print_header("1e7 draws from a million items")
 
     def draw(sampler: SumTree | AliasSampler, threads: int) -> np.ndarray:
-        os.environ["NUMBA_NUM_THREADS"] = str(threads)
-        try:
+        with on_threads(threads):
             sampler.reseed(0)
             return sampler.sample(10**7)
-        finally:
-            os.environ["NUMBA_NUM_THREADS"] = "1"
 
     weights = rng.random(MILLION)
     for sampler in (SumTree.from_weights(weights), AliasSampler(weights)):
         assert np.array_equal(draw(sampler, 1), draw(sampler, 2))
         times = race({"ours": partial(draw, sampler, 2), "one thread": partial(draw, sampler, 1)})
-        print_row(f"`{type(sampler).__name__}`", times, 1.6)
+        print_row(f"`{type(sampler).__name__}` on two threads", times)
 
 
 def main() -> None:

@@ -18,8 +18,7 @@ from benchmarks.workloads import ALPHA, BETA, MILLION, Data, feed, rng, transiti
 
 BATCH = 256
 CHUNK = 64
-MOST_SLOWDOWN = 1.5
-LARGE_BYTES, MOST_PRIVATE_BYTES = 2 * 10**9, 10**8
+LARGE_BYTES = 2 * 10**9
 SECONDS = 1.5  # For each row of the throughput table.
 
 FORK = multiprocessing.get_context("fork")
@@ -48,10 +47,10 @@ def one_process(shared: ReplayBuffer, data: Data) -> None:
     steps = race({name: Fed(step, feed(BATCH)) for name, step in entrants.items()})
     adds = race({"ours": lambda: shared.add(item), "cpprb": lambda: peer.add(**item)})
     print_header("A buffer in a folder, with a million items")
-    step = f"Prioritized step of {BATCH}"
-    print_row(step, {name: steps[name] for name in ("ours", "in memory")}, round(1 / MOST_SLOWDOWN, 3))
-    print_row(step, {name: steps[name] for name in ("ours", "cpprb")}, 10)
-    print_row("`add` of one item", adds, 2)
+    step = f"In a folder: sample + update of {BATCH}"
+    print_row(f"{step}, against memory", {name: steps[name] for name in ("ours", "in memory")})
+    print_row(step, {name: steps[name] for name in ("ours", "cpprb")})
+    print_row("In a folder: `add` of one item", adds)
 
 
 def private_bytes() -> int:
@@ -69,8 +68,7 @@ def memory_of_a_large_buffer(folder: Path) -> None:
     for _ in range(200):
         learn(buffer)(errors)
     grown = max(private_bytes() - before, 0)
-    goal = f"under {MOST_PRIVATE_BYTES / 1e6:g} MB" + ("" if grown < MOST_PRIVATE_BYTES else " (missed)")
-    print(f"| Private memory of a full 2 GB buffer of frames | {grown / 1e6:.1f} MB | {goal} |", flush=True)
+    print(f"| Private memory of a full 2 GB buffer of frames | {grown / 1e6:.1f} MB |", flush=True)
 
 
 def rates(works: list[Callable[[], object]]) -> list[float]:
@@ -118,7 +116,7 @@ def main() -> None:
         shared = filled(data, folder)
         one_process(shared, data)
         throughput(shared)
-        print_header("What a folder costs", ("Work", "Cost", "Target"))
+        print_header("What a folder costs", ("Work", "Cost"))
         seconds = race({"attach": lambda: attach(folder)}, rounds=5)["attach"]
-        print(f"| `attach` to a million items | {duration(seconds)} | |", flush=True)
+        print(f"| `attach` to a million items | {duration(seconds)} |", flush=True)
         memory_of_a_large_buffer(Path(root, "large"))

@@ -5,18 +5,16 @@ Times include Python's share, and end when the GPU has finished.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import cupy
 import torch
 
 from arraysample import AliasSampler, PrioritizedSampler, ReplayBuffer, convert
-from benchmarks.timing import duration, print_header, print_row, race
+from benchmarks.timing import print_header, print_row, race
 
 ALPHA, BETA, EPS = 0.6, 0.4, 1e-6
 BATCH = 256
-STEP_BUDGET = 60e-6
-DRAWS_A_SECOND = 50e9
 
 Work = Callable[[], object]
 
@@ -60,15 +58,9 @@ def our_step(priorities: torch.Tensor, errors: torch.Tensor, framework: str) -> 
     return lambda: sampler.update(sampler.sample(BATCH, BETA), errors)
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
-
-
-def prioritized(device: str, sizes: Mapping[int, float]) -> None:
-    """`sizes` maps a number of items to the target ratio."""
+def prioritized(device: str, sizes: Iterable[int]) -> None:
     print_header(f"Prioritized sample + update, batch {BATCH}")
-    notes = []
-    for items, target in sizes.items():
+    for items in sizes:
         priorities, errors = torch.rand(items, device=device), torch.rand(BATCH, device=device)
         for framework in ("torch", "cupy"):
             entrants = {
@@ -76,10 +68,7 @@ def prioritized(device: str, sizes: Mapping[int, float]) -> None:
                 "torch": torch_step(priorities, errors),
             }
             times = race_on_gpu(entrants, 50)
-            print_row(f"{items:,} items, {framework} arrays", times, target)
-            if items == min(sizes):
-                notes.append(f"{framework} arrays {verdict(times['ours'] < STEP_BUDGET)}")
-    print(f"\nUnder {duration(STEP_BUDGET)} at {min(sizes):,} items: {', '.join(notes)}.")
+            print_row(f"{items:,} items, {framework} arrays", times)
 
 
 def replay(device: str, items: int) -> None:
@@ -108,15 +97,13 @@ def alias(device: str, items: int, draws: int) -> None:
         "cupy.random.choice": lambda: cupy.random.choice(items, draws, p=shares),
     }
     times = race_on_gpu(entrants, 1)
-    print_row(f"{draws:,} draws", times, 5)
-    rate = draws / times["ours"]
-    goal = f"{DRAWS_A_SECOND / 1e9:g} billion {verdict(rate >= DRAWS_A_SECOND)}"
-    print(f"\n{rate / 1e9:.3g} billion a second; {goal}.")
+    print_row(f"{draws:,} draws", times)
+    print(f"\n{draws / times['ours'] / 1e9:.3g} billion a second.")
 
 
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, CuPy {cupy.__version__}")
-    prioritized("cuda", {10**6: 2, 2**26: 5})
+    prioritized("cuda", (10**6, 2**26))
     replay("cuda", 10**6)
     alias("cuda", 10**6, 10**8)
 

@@ -23,7 +23,6 @@ class Case(NamedTuple):
     name: str
     ours: Work
     plain: Work
-    target: float | None = None
 
 
 def transitions(count: int) -> dict[str, torch.Tensor]:
@@ -48,7 +47,7 @@ def cases() -> Iterator[Case]:
     priorities, errors = torch.rand(ITEMS).cuda(), torch.rand(BATCH).cuda()
     storage, items, done = transitions(ITEMS), transitions(ENVS), torch.zeros(ENVS, dtype=torch.bool).cuda()
     draw, indices = torch_step(priorities, errors), torch.randint(ITEMS, (BATCH,)).cuda()
-    yield Case(f"Sampler: sample + update of {BATCH}", our_step(priorities, errors, "torch"), draw, 3)
+    yield Case(f"Sampler: sample + update of {BATCH}", our_step(priorities, errors, "torch"), draw)
 
     def plain_step() -> object:
         return draw(), [field[indices] for field in storage.values()]
@@ -61,10 +60,9 @@ def cases() -> Iterator[Case]:
             f"{name}: sample + update of {BATCH}",
             lambda buffer=buffer: buffer.update(buffer.sample(BATCH, BETA), errors),
             plain_step,
-            3 if buffer is replay else None,
         )
     plain_extend = slice_assignments(storage, items)
-    yield Case(f"Replay: extend of {ENVS}", lambda: replay.extend(items), plain_extend, round(1 / 1.4, 2))
+    yield Case(f"Replay: extend of {ENVS}", lambda: replay.extend(items), plain_extend)
     yield Case(f"Trajectories: add of {ENVS}", lambda: steps.add(items, done), plain_extend)
 
 
@@ -79,7 +77,7 @@ def from_an_idle_gpu(work: Work) -> Fed:
 def report(case: Case) -> None:
     entrants = {"ours": from_an_idle_gpu(case.ours), "torch": from_an_idle_gpu(case.plain)}
     # In turns so short the GPU's queue never fills, which would make the host wait.
-    print_row(case.name, race(entrants, rounds=201, turn=0.002), case.target)
+    print_row(case.name, race(entrants, rounds=201, turn=0.002))
 
 
 def main() -> None:

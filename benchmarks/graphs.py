@@ -121,9 +121,9 @@ def main() -> None:
 
     NegativeSampler([1], ([0], [])), GraphSampler(([0, 2, 2], [0, 1], [1, 2]))  # Compiling allocates too.
     builds = {
-        "`GraphSampler`, unweighted": (*_built(lambda: GraphSampler(matrix)), 8),
-        "`GraphSampler`, weighted": (*_built(lambda: GraphSampler((offsets, columns, values))), 16),
-        "`NegativeSampler`": (*_built(lambda: NegativeSampler(weights, matrix)), ""),
+        "`GraphSampler`, unweighted": _built(lambda: GraphSampler(matrix)),
+        "`GraphSampler`, weighted": _built(lambda: GraphSampler((offsets, columns, values))),
+        "`NegativeSampler`": _built(lambda: NegativeSampler(weights, matrix)),
     }
     graph, weighted, negatives = (build[0] for build in builds.values())
     pairs = np.array(scipy.sparse.triu(matrix).coords)
@@ -143,7 +143,7 @@ def main() -> None:
             "Numba rejection, uniform": fed(lambda rows: _rejected_negatives(offsets, columns, rows)),
         }
     )
-    print_row(f"{NEGATIVES} weighted negatives for each of {BATCH:,} rows", times, 2)
+    print_row(f"{NEGATIVES} weighted negatives for each of {BATCH:,} rows", times)
 
     def walkers(p: float, q: float, loop: Callable[..., object]) -> dict[str, Entrant]:
         return {
@@ -164,24 +164,23 @@ def main() -> None:
             walk_length=STEPS + 1, quantity=BATCH, random_state=int(rng.integers(2**31))
         )
     }
-    for work, entrants, target in (
-        (f"{BATCH:,} uniform walks of {STEPS} steps", uniform, 4),
-        (f"node2vec walks, p={P:g} and q={Q:g}", walkers(P, Q, _rejected_walks), 2),
+    for work, entrants in (
+        (f"{BATCH:,} uniform walks of {STEPS} steps", uniform),
+        (f"node2vec walks, p={P:g} and q={Q:g}", walkers(P, Q, _rejected_walks)),
     ):
-        times = race(entrants, rounds=7)
-        print_row(work, {"ours": times["ours"], "Numba loop": times.pop("Numba loop")}, target)
-        print_row("The same, against libraries", times)
+        print_row(work, race(entrants, rounds=7))
 
     # The long row's positives are drawn by weight, as a heavy user's are.
     long_row = rng.choice(NODES, LONG_ROW, replace=False, p=weights / weights.sum())
     two = NegativeSampler(weights, ([0, 20, 20 + LONG_ROW], np.r_[long_row[:20], long_row]))
-    print_header(f"A row with {LONG_ROW:,} positives", ("Work", "Long row", "Row of 20", "Ratio", "Limit"))
+    print_header(f"A row with {LONG_ROW:,} positives", ("Work", "Long row", "Row of 20", "Ratio"))
     for count in (1, BATCH):
         small, large = race(
             {row: lambda rows=np.full(count, row): two.sample(rows, NEGATIVES) for row in (0, 1)}  # noqa: B008
         ).values()
-        ratio = f"{large / small:.2f}× | 3×" + " (missed)" * (large > 3 * small)
-        print(f"| {count * NEGATIVES:,} negatives | {duration(large)} | {duration(small)} | {ratio} |")
+        print(
+            f"| {count * NEGATIVES:,} negatives | {duration(large)} | {duration(small)} | {large / small:.2f}× |"
+        )
 
     print_header(f"Other draws, for {BATCH:,} nodes", ("Work", "Time"))
     others = {
@@ -196,7 +195,6 @@ def main() -> None:
     for work, seconds in race({work: fed(call) for work, call in others.items()}, rounds=7).items():
         print(f"| {work} | {duration(seconds)} |")
 
-    print_header("Building from the graph", ("Object", "Time", "Bytes an edge", "Limit"))
-    for name, (_, seconds, kept, most) in builds.items():
-        missed = " (missed)" if most and kept > most * matrix.nnz else ""
-        print(f"| {name} | {duration(seconds)} | {kept / matrix.nnz:.1f} | {most}{missed} |", flush=True)
+    print_header("Building from the graph", ("Object", "Time", "Bytes an edge"))
+    for name, (_, seconds, kept) in builds.items():
+        print(f"| {name} | {duration(seconds)} | {kept / matrix.nnz:.1f} |", flush=True)

@@ -53,12 +53,12 @@ def _heap(leaves: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    print_header(f"Inside `numba.njit`: draw one and set two, {STEPS:,} times")
+    print_header("In a user's own Numba code")
     rng = np.random.default_rng(0)
-    for bits, target in ((10, 0.7), (20, 1.3)):
+    for bits in (10, 20):
         leaves, weights = rng.uniform(0.5, 2, 2**bits), rng.uniform(0.5, 2, STEPS)
         entrants = {
             "ours": partial(_ours, SumTree.from_weights(leaves), weights),
             "binary tree": partial(_plain, _heap(leaves), weights),
         }
-        print_row(f"{2**bits:,} items", race(entrants), target)
+        print_row(f"Inside `njit`: {STEPS:,} times draw one and set two, of {2**bits:,}", race(entrants))

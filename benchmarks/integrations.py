@@ -62,7 +62,7 @@ def _adds(work: str, both: dict, space: spaces.Box, episode: int = EPISODE) -> N
 
 
 def _samples(work: str, both: dict, batch: int) -> None:
-    print_row(work, race({name: lambda one=one: one.sample(batch) for name, one in both.items()}), 1)
+    print_row(work, race({name: lambda one=one: one.sample(batch) for name, one in both.items()}))
 
 
 def _steps(work: str, both: dict, space: spaces.Box, adds: int, batch: int, episode: int = EPISODE) -> None:
@@ -76,30 +76,30 @@ def _steps(work: str, both: dict, space: spaces.Box, adds: int, batch: int, epis
 
         return step
 
-    print_row(work, race({name: entrant(buffer) for name, buffer in both.items()}), 1)
+    print_row(work, race({name: entrant(buffer) for name, buffer in both.items()}))
 
 
 def _sb3_times() -> None:
     print_header("Inside Stable-Baselines3: 17 floats, episodes of 1,000 steps")
     both = pair(ITEMS, VECTORS, 16)
-    _adds("a million items: add, 16 environments", both, VECTORS)
+    _adds("In SB3, a million items: add, 16 environments", both, VECTORS)
     for batch in (32, 256, 4096):
-        _samples(f"a million items: sample {batch}", both, batch)
+        _samples(f"In SB3, a million items: sample {batch}", both, batch)
     classes = {"ours": sb3.ReplayBuffer, "SB3": buffers.NStepReplayBuffer}
     both = {name: filled(cls, ITEMS, VECTORS, 16, n_steps=3, gamma=0.99) for name, cls in classes.items()}
-    _samples("a million items: sample 256, 3-step", both, 256)
+    _samples("In SB3, a million items: sample 256, 3-step", both, 256)
     both = pair(100_000, VECTORS, 1)
-    _adds("100,000 items: add, 1 environment", both, VECTORS)
-    _steps("100,000 items: SAC's step (add, sample 256)", both, VECTORS, 1, 256)
-    _adds("100,000 items, episodes of 20: add, 1 environment", both, VECTORS, 20)
-    _steps("100,000 items, episodes of 20: DQN's step (4 adds, sample 32)", both, VECTORS, 4, 32, 20)
+    _adds("In SB3, 100,000 items: add, 1 environment", both, VECTORS)
+    _steps("In SB3, 100,000 items: SAC's step (add, sample 256)", both, VECTORS, 1, 256)
+    _adds("In SB3, 100,000 items, episodes of 20: add, 1 environment", both, VECTORS, 20)
+    _steps("In SB3, 100,000 items, episodes of 20: DQN's step (4 adds, sample 32)", both, VECTORS, 4, 32, 20)
     both = pair(5000, IMAGES, 1)
-    _adds("5,000 images of 4×84×84: add", both, IMAGES)
-    _samples("5,000 images of 4×84×84: sample 32", both, 32)
+    _adds("In SB3, 5,000 images of 4×84×84: add", both, IMAGES)
+    _samples("In SB3, 5,000 images of 4×84×84: sample 32", both, 32)
 
 
 def _sb3_memory(size: int = 5000) -> None:
-    print_header("Memory for images of 4×84×84", ("Buffer", "Ours", "SB3", "Share", "Target"))
+    print_header("Memory for images of 4×84×84", ("Buffer", "Ours", "SB3", "Share"))
     held = []
     for cls in (sb3.ReplayBuffer, buffers.ReplayBuffer):
         tracemalloc.start()
@@ -108,8 +108,10 @@ def _sb3_memory(size: int = 5000) -> None:
         tracemalloc.stop()
         del buffer
     share = held[0] / held[1]
-    goal = "at most 0.55" + ("" if share <= 0.55 else " (missed)")
-    print(f"| {size:,} items | {held[0]:.0f} MiB | {held[1]:.0f} MiB | {share:.3f} | {goal} |", flush=True)
+    print(
+        f"| {size:,} stacks of 4×84×84 in SB3 | {held[0]:.0f} MiB | {held[1]:.0f} MiB | {share:.3f} |",
+        flush=True,
+    )
 
 
 def torchrl_step(buffer: torchrl.data.ReplayBuffer) -> Callable[[torch.Tensor], None]:
@@ -127,11 +129,11 @@ def sampler_step(buffer: torchrl.data.ReplayBuffer) -> Callable[[torch.Tensor], 
     return lambda priorities: sampler.update_priority(sampler.sample(storage, len(priorities))[0], priorities)
 
 
-def _race_steps(work: str, steps: dict[str, Callable], batch: int, target: float | None = None) -> None:
+def _race_steps(work: str, steps: dict[str, Callable], batch: int) -> None:
     def feed(calls: int) -> list[tuple[torch.Tensor]]:
         return [(row,) for row in torch.rand(calls, batch) + 0.01]
 
-    print_row(f"{work}, batch {batch}", race({name: Fed(step, feed) for name, step in steps.items()}), target)
+    print_row(f"{work}, batch {batch}", race({name: Fed(step, feed) for name, step in steps.items()}))
 
 
 def _torchrl_times() -> None:
@@ -145,7 +147,11 @@ def _torchrl_times() -> None:
             buffer.update_priority(buffer.extend(data.copy()), torch.rand(ITEMS) + 0.01)
             both[name] = buffer
         for batch in (32, 256, 4096):
-            _race_steps(cls.__name__, {name: torchrl_step(one) for name, one in both.items()}, batch, 1.8)
+            _race_steps(
+                f"In torchrl's `{cls.__name__}`",
+                {name: torchrl_step(one) for name, one in both.items()},
+                batch,
+            )
     # The rest of a step is torchrl's own gather and bookkeeping, which is the same for both.
     _race_steps("the sampler's two calls alone", {name: sampler_step(one) for name, one in both.items()}, 256)
 

@@ -1,4 +1,4 @@
-"""Prioritized replay inside one jitted scan, beside flashbax; and what watching for traces costs."""
+"""Prioritized replay inside one jitted scan, beside flashbax: items, sequences and sharded lanes."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from typing import Any
 import flashbax
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from arraysample.integrations.jax import ReplayBuffer
-from benchmarks.timing import duration, print_header, print_row, race
+from arraysample.integrations.jax import ReplayBuffer, TrajectoryBuffer
+from benchmarks.timing import print_header, print_row, race
 
 SHAPES = {"obs": (17,), "action": (6,), "reward": (), "next_obs": (17,), "done": ()}
 ALPHA, BETA, STEPS = 0.6, 0.4, 100
+ENVS, LENGTH, LANES = 8, 8, 4
 
 Items = dict[str, jax.Array]
 Step = Callable[[Any, jax.Array], tuple[Any, jax.Array]]
@@ -32,6 +34,10 @@ def errors(data: Items, weights: jax.Array) -> jax.Array:
 def new_item(key: jax.Array) -> Items:
     value = jax.random.key_data(key)[0] / 2.0**32
     return {name: jnp.full(shape, value) for name, shape in SHAPES.items()}
+
+
+def new_step(key: jax.Array) -> Items:
+    return {name: jnp.stack([value] * ENVS) for name, value in new_item(key).items()}
 
 
 def ours(items: Items, size: int, adds: bool) -> tuple[Step, Any]:
@@ -60,6 +66,48 @@ def theirs(items: Items, size: int, adds: bool) -> tuple[Step, Any]:
     return step, jax.jit(buffer.add, donate_argnums=0)(buffer.init(new_item(jax.random.key(0))), items)
 
 
+def our_sequences(items: Items, size: int) -> tuple[Step, Any]:
+    def step(buffer: TrajectoryBuffer, key: jax.Array) -> tuple[TrajectoryBuffer, jax.Array]:
+        buffer = buffer.add(new_step(key), jnp.zeros(ENVS, bool))
+        batch = buffer.sample(key, size, BETA)
+        priorities = errors(batch.data, batch.weights)
+        return buffer.update(batch, priorities), priorities.sum()
+
+    windows, example = dict.fromkeys(SHAPES, range(LENGTH)), new_item(jax.random.key(0))
+    options = {"autoreset": "same_step", "alpha": ALPHA, "batch_first": True}
+    buffer = TrajectoryBuffer(len(items["done"]), example, ENVS, windows, **options)
+    steps = {name: field.reshape(-1, ENVS, *SHAPES[name]) for name, field in items.items()}
+    return step, buffer.extend(steps, jnp.zeros(steps["done"].shape, bool))
+
+
+def their_sequences(items: Items, size: int) -> tuple[Step, Any]:
+    buffer = flashbax.make_prioritised_trajectory_buffer(
+        ENVS,
+        size,
+        LENGTH,
+        1,
+        LENGTH,
+        max_length_time_axis=len(items["done"]) // ENVS,
+        priority_exponent=ALPHA,
+    )
+
+    def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
+        state = buffer.add(state, jax.tree.map(lambda field: field[:, None], new_step(key)))
+        batch = buffer.sample(state, key)
+        priorities = errors(batch.experience, (batch.probabilities.min() / batch.probabilities) ** BETA)
+        return buffer.set_priorities(state, batch.indices, priorities), priorities.sum()
+
+    steps = {name: field.reshape(ENVS, -1, *SHAPES[name]) for name, field in items.items()}
+    return step, jax.jit(buffer.add, donate_argnums=0)(buffer.init(new_item(jax.random.key(0))), steps)
+
+
+def sharded(step: Step, state: Any) -> tuple[Step, Any]:
+    """Return a step of LANES copies of a state, which are divided between two devices."""
+    lanes = NamedSharding(Mesh(jax.devices()[:2], "lanes"), PartitionSpec("lanes"))
+    stack = jax.device_put(jax.tree.map(lambda leaf: jnp.stack([leaf] * LANES), state), lanes)
+    return lambda states, key: jax.vmap(step)(states, jax.random.split(key, LANES)), stack
+
+
 def scanning(step: Step, state: Any) -> Callable[[], None]:
     """Return an entrant that runs STEPS steps on a donated state, with new keys each time."""
 
@@ -76,24 +124,25 @@ def scanning(step: Step, state: Any) -> Callable[[], None]:
     return entrant
 
 
-def step_times(items: Items, size: int, adds: bool) -> dict[str, float]:
-    entrants = {"ours": scanning(*ours(items, size, adds)), "flashbax": scanning(*theirs(items, size, adds))}
-    return {name: seconds / STEPS for name, seconds in race(entrants, rounds=11).items()}
+def compare(work: str, own: tuple[Step, Any], other: tuple[Step, Any]) -> None:
+    times = race({"ours": scanning(*own), "flashbax": scanning(*other)}, rounds=11)
+    print_row(f"In a scan: {work}", {name: seconds / STEPS for name, seconds in times.items()})
 
 
 def main() -> None:
     print_header("One step of a jitted scan")
-    growth = {}
-    for capacity, target in ((10**6, 2.5), (10**4, 1.2)):
-        items = random_items(capacity)
+    for capacity in (10**6, 10**4):
+        items, among = random_items(capacity), f"among {capacity:,}"
         for size in (32, 256):
-            print_row(
-                f"sample and update, {capacity:,} items, batch {size}", step_times(items, size, False), target
+            compare(
+                f"sample + update of {size} items {among}",
+                ours(items, size, False),
+                theirs(items, size, False),
             )
-        times = step_times(items, 32, True)
-        print_row(f"add, sample and update, {capacity:,} items, batch 32", times)
-        growth[capacity] = times["ours"]
-    print(
-        f"\nWith 100 times the capacity, a step that adds takes {growth[10**6] / growth[10**4]:.2f}× as long "
-        f"({duration(growth[10**6])} against {duration(growth[10**4])}). In proportion it would be 100×."
-    )
+            both = our_sequences(items, size), their_sequences(items, size)
+            compare(f"add + sample + update of {size} sequences {among}", *both)
+    items = random_items(10**5)
+    both = sharded(*ours(items, 32, True)), sharded(*theirs(items, 32, True))
+    compare(f"32 items in each of {LANES} lanes on two devices", *both)
+    both = sharded(*our_sequences(items, 32)), sharded(*their_sequences(items, 32))
+    compare(f"32 sequences in each of {LANES} lanes on two devices", *both)

@@ -62,7 +62,7 @@ def _plain_loop(tree, shuffles, start, stop):
     return sources, indices
 
 
-def _against_the_loop(work: str, sizes: np.ndarray, weights: np.ndarray, target: float) -> None:
+def _against_the_loop(work: str, sizes: np.ndarray, weights: np.ndarray) -> None:
     mixture = Mixture(sizes, weights)
     _, tree, shuffles = mixture._state.arrays
     assert np.array_equal(_plain_loop(tree, shuffles, FAR, FAR + 9999), mixture[FAR : FAR + 9999])
@@ -70,7 +70,7 @@ def _against_the_loop(work: str, sizes: np.ndarray, weights: np.ndarray, target:
         "ours": lambda: mixture[:POSITIONS],
         "Numba loop": lambda: _plain_loop(tree, shuffles, 0, POSITIONS),
     }
-    print_row(work, race(entrants, rounds=7), target)
+    print_row(work, race(entrants, rounds=7))
 
 
 def _against_libraries() -> None:
@@ -87,7 +87,7 @@ def _against_libraries() -> None:
     times = race(
         {"ours": lambda: Mixture(SIZES, WEIGHTS)[:count], "interleave_datasets": interleave}, rounds=3
     )
-    print_row("3 sources, with building", times, 40)
+    print_row("Building a mixture of 3, and a million positions", times)
 
     mixture = Mixture(SIZES, WEIGHTS)
     mixed = grain.MapDataset.mix([grain.MapDataset.range(n).shuffle(seed=0).repeat() for n in SIZES], WEIGHTS)
@@ -97,7 +97,7 @@ def _against_libraries() -> None:
     }
     times = race(entrants, rounds=5)
     times["Grain"] *= POSITIONS / GRAIN_POSITIONS
-    print_row(f"3 sources; Grain's mix and shuffle scaled from {GRAIN_POSITIONS:,}", times)
+    print_row(f"A million positions; Grain's time is scaled from {GRAIN_POSITIONS:,}", times)
 
 
 def _peak_bytes(start: int) -> int:
@@ -112,8 +112,12 @@ def _peak_bytes(start: int) -> int:
 def main() -> None:
     rng = np.random.default_rng(0)
     print_header(f"{POSITIONS:,} positions of a mixture")
-    _against_the_loop("3 sources", SIZES, WEIGHTS, 3)
-    _against_the_loop("1,000 sources", (10 ** rng.uniform(3, 9, 1000)).astype(np.int64), rng.random(1000), 4)
+    _against_the_loop("A million positions of a mixture of 3 sources", SIZES, WEIGHTS)
+    _against_the_loop(
+        "A million positions of 1,000 sources",
+        (10 ** rng.uniform(3, 9, 1000)).astype(np.int64),
+        rng.random(1000),
+    )
     _against_libraries()
 
     print_header("The same, far into a run", ("First position", "Time", "Peak memory, with the results"))

@@ -1,11 +1,7 @@
-"""Packing, pooling and batches by length: `python -m benchmarks.packing [--dialogues PATH]`.
-
-The path may also be in the environment variable DIALOGUES. Without one the lengths are synthetic.
-"""
+"""Packing, pooling and batches by length."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -63,15 +59,15 @@ def race_pooling(lengths: Sequence[int], features: int) -> dict[str, float]:
     return race({"ours": lambda: sequences.reduce(rows, "sum"), "index_add": index_add})
 
 
-def print_result(work: str, result: str, target: str = "", met: bool = True) -> None:
-    print(f"| {work} | {result} | {target}{'' if met else ' (missed)'} |", flush=True)
+def print_result(work: str, result: str) -> None:
+    print(f"| {work} | {result} |", flush=True)
 
 
 def print_growth(name: str, small: partial, large: partial) -> None:
     times = race({"small": small, "large": large}, rounds=5)
     ratio = times["large"] / times["small"]
     result = f"{duration(times['small'])} to {duration(times['large'])}, {ratio:.1f}×"
-    print_result(f"time to {name}, at ten times the sequences", result, "under 15×", ratio < 15)
+    print_result(f"time to {name}, at ten times the sequences", result)
 
 
 def main() -> None:
@@ -85,36 +81,32 @@ def main() -> None:
 
     print_header(f"Packing and pooling, with the lengths of {path.name if path else 'synthetic dialogues'}")
     packers = {"ours": partial(plan_and_pack, dataset), "pack_dataset": partial(pack_dataset, dataset, WIDTH)}
-    print_row(f"plan and pack a dataset of {COUNT:,} sequences to width {WIDTH}", race(packers, rounds=5), 5)
+    print_row(f"Plan and pack a dataset of {COUNT:,} sequences to width {WIDTH}", race(packers, rounds=5))
     for count, features in ((16, 64), (256, 256)):
         batch = [length for dialogue in turns[:count] for length in dialogue]
         work = f"`reduce` by sum, {sum(batch):,} torch rows of {features} floats in {len(batch):,} turns"
-        print_row(work, race_pooling(batch, features), 0.8)
+        print_row(work, race_pooling(batch, features))
 
-    print_header("Fill and growth", ("Work", "Result", "Target"))
+    print_header("Fill and growth", ("Work", "Result"))
     binned = packers["ours"]()
     assert np.count_nonzero(binned) == lengths.sum()
     ours, theirs = (lengths.sum() / (len(rows) * WIDTH) for rows in (binned, packers["pack_dataset"]()))
-    print_result("real tokens in the bins", f"{ours:.2%}", f"pack_dataset's {theirs:.2%}", ours >= theirs)
+    print_result("Real tokens in bins", f"{ours:.1%}; pack_dataset {theirs:.1%}")
     for max_tokens in (4096, 8192):
         places = sum(
             len(batch) * dialogues[batch].max() for batch in TokenBatchSampler(dialogues, max_tokens)
         )
         work = (
-            f"real tokens in `TokenBatchSampler`'s batches of {max_tokens}, on {len(dialogues):,} dialogues"
+            f"Real tokens in `TokenBatchSampler`'s batches of {max_tokens}, on {len(dialogues):,} dialogues"
         )
-        print_result(work, f"{dialogues.sum() / places:.1%}", "93%", dialogues.sum() / places >= 0.93)
+        print_result(work, f"{dialogues.sum() / places:.1%}")
     print_growth("plan", partial(plan, lengths), partial(plan, many))
     print_growth("plan and pack", packers["ours"], partial(plan_and_pack, dataset_of(many)))
     peak = peak_bytes(partial(plan, lengths))
-    for grown, work, most in (
-        ("sequences", partial(plan, many), 11),
-        ("tokens in as many sequences", partial(plan, 10 * lengths, 10 * WIDTH), 1.1),
+    for grown, work in (
+        ("sequences", partial(plan, many)),
+        ("tokens in as many sequences", partial(plan, 10 * lengths, 10 * WIDTH)),
     ):
         ratio = peak_bytes(work) / peak
         result = f"{peak / COUNT:.0f} bytes a sequence, then {ratio:.1f}×"
-        print_result(f"peak memory to plan, at ten times the {grown}", result, f"under {most}×", ratio < most)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+        print_result(f"peak memory to plan, at ten times the {grown}", result)

@@ -11,11 +11,10 @@ import tarfile
 from pathlib import Path
 from types import ModuleType
 
-COMMIT = "a8fc687"  # The first release.
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def unpacked(commit: str = COMMIT) -> Path:
+def unpacked(commit: str) -> Path:
     """Return the folder of a commit's package, under a name of its own, taken from git's history."""
     command = ["git", "rev-parse", "--short", "--verify", f"{commit}^{{commit}}"]
     short = subprocess.check_output(command, cwd=ROOT, text=True).strip()
@@ -29,7 +28,7 @@ def unpacked(commit: str = COMMIT) -> Path:
 
 
 @functools.cache
-def package(commit: str = COMMIT) -> ModuleType:
+def package(commit: str) -> ModuleType:
     folder = unpacked(commit)
     sys.path.append(str(folder.parent))
     return importlib.import_module(folder.name)

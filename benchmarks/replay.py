@@ -1,4 +1,4 @@
-"""A prioritized replay step against cpprb, tianshou, torchrl and flashbax; `add`; and frame stacks."""
+"""A prioritized replay step against cpprb, tianshou, torchrl and flashbax; `add`; and images."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torchrl.data
 from tensordict import TensorDict
 
 from arraysample import ReplayBuffer, TrajectoryBuffer
-from benchmarks.timing import Fed, print_header, print_row, race
+from benchmarks.timing import Fed, on_threads, print_header, print_row, race
 from benchmarks.workloads import ALPHA, BETA, Data, feed, rng, transitions
 
 Step = Callable[[np.ndarray], object]  # Takes the new priorities, whose length is the batch size.
@@ -93,11 +93,11 @@ def flashbax_step(data: Data, batch: int) -> Step:
 def _steps(data: Data) -> None:
     steps = {"ours": our_step(data), "cpprb": cpprb_step(data), "tianshou": tianshou_step(data)}
     with_torch, torchrl = our_step(data, "torch"), torchrl_step(data)
-    for batch, target in ((32, 4), (256, 6), (4096, 5)):
+    for batch in (32, 256, 4096):
         entrants = {name: Fed(step, feed(batch)) for name, step in steps.items()}
         entrants["torchrl"] = Fed(torchrl, feed(batch, torch.from_numpy))
         entrants["flashbax"] = Fed(flashbax_step(data, batch), feed(batch, jax.device_put))
-        print_row(f"sample + update, batch {batch}", race(entrants), target)
+        print_row(f"Prioritized sample + update, batch {batch}", race(entrants))
     times = race(
         {
             "ours": Fed(with_torch, feed(256, torch.from_numpy)),
@@ -105,16 +105,14 @@ def _steps(data: Data) -> None:
         },
         rounds=61,
     )
-    print_row("batch 256, torch tensors in and out", times, 0.77)
+    print_row("batch 256, torch tensors in and out", times)
 
 
 def _add(data: Data) -> None:
     ours, theirs = our_buffer(data), cpprb_buffer(data)
     item = {**{name: value[0] for name, value in data.items()}, "rew": 0.5, "done": False}
     print_row(
-        "`add` of one transition",
-        race({"ours": lambda: ours.add(item), "cpprb": lambda: theirs.add(**item)}),
-        1,
+        "`add` of one transition", race({"ours": lambda: ours.add(item), "cpprb": lambda: theirs.add(**item)})
     )
 
 
@@ -132,7 +130,24 @@ def _frames(count: int = 100_000, envs: int = 100) -> None:
         "ours": lambda: buffer.sample(32),
         "NumPy indexing": Fed(lambda now, then: (frames[now], frames[then]), given_indices),
     }
-    print_row("32 stacks of four 84×84 frames, and the next stacks", race(entrants), 1)
+    print_row("32 stacks of four 84×84 frames, and the next stacks", race(entrants))
+
+
+def _sequences(batch: int, length: int, shape: tuple[int, ...], count: int = 40_000) -> None:
+    frames = rng.integers(0, 256, (count, *shape), np.uint8)
+    buffer = TrajectoryBuffer(count, windows={"obs": range(length)}, batch_first=True, prioritized=False)
+    buffer.extend({"obs": frames[:, None]}, np.zeros((count, 1), bool))
+
+    def given_indices(calls: int) -> zip:
+        return zip(rng.integers(count - length, size=(calls, batch, 1)) + np.arange(length))
+
+    entrants = {
+        "ours": lambda: buffer.sample(batch),
+        "NumPy indexing": Fed(frames.__getitem__, given_indices),
+    }
+    with on_threads(2):
+        work = f"{batch} sequences of {length} frames of {'×'.join(map(str, shape))}, on two cores"
+        print_row(work, race(entrants, turn=0.05))
 
 
 def main() -> None:
@@ -141,3 +156,5 @@ def main() -> None:
     _steps(data)
     _add(data)
     _frames()
+    _sequences(16, 64, (64, 64, 3))
+    _sequences(64, 120, (84, 84))

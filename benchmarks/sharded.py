@@ -13,7 +13,6 @@ CAPACITY = 1_000_000
 BATCH = 512
 CHUNK = 64
 STEPS = 200
-MOST_ROUNDS = 4  # The target for `sample`, in rounds of empty calls.
 
 
 class Idle:
@@ -47,11 +46,7 @@ def main() -> None:
         for _ in range(STEPS):
             buffer.update(buffer.sample(BATCH), errors)
         busy = (time.process_time() - start) / STEPS
-    print_header(f"Sharded replay, Ray {ray.__version__}", ("Work", "Time", "In empty rounds", "Target"))
+    print_header(f"Sharded replay, Ray {ray.__version__}", ("Work", "Time", "In empty rounds"))
     for work, seconds in times.items():
-        ratio = seconds / times[empty]
-        goal = f"at most {MOST_ROUNDS}" + ("" if ratio <= MOST_ROUNDS else " (missed)")
-        print(
-            f"| {work} | {duration(seconds)} | {ratio:.2f} | {goal if work == sample else ''} |", flush=True
-        )
+        print(f"| {work} | {duration(seconds)} | {seconds / times[empty]:.2f} |", flush=True)
     print(f"\nThe caller's CPU time: {duration(busy)} a step, {duration(busy / (3 * SHARDS))} a remote call.")

@@ -103,8 +103,8 @@ def main() -> None:
 
     SubgraphSampler([[0], [0]], weights=[1]).sample([0], [1])  # Compiling allocates too.
     builds = {
-        "Without weights": (*_built(edge_index, size), 16),
-        "With weights": (*_built(edge_index, size, rng.lognormal(size=matrix.nnz)), ""),
+        "`SubgraphSampler`, unweighted": _built(edge_index, size),
+        "`SubgraphSampler`, weighted": _built(edge_index, size, rng.lognormal(size=matrix.nnz)),
     }
     uniform, weighted = (build[0] for build in builds.values())
     plain = matrix.indptr, matrix.indices, ids.astype(np.int32), np.full(size, -1, np.int32)
@@ -122,7 +122,9 @@ def main() -> None:
     print_header(f"Subgraphs of about {len(sub.edge_ids) // 1000},000 edges, among {matrix.nnz:,}")
     works = {"ours": lambda seeds: uniform.sample(seeds, FANOUTS), **peers}
     entrants = {name: fed(work) for name, work in works.items()}
-    print_row(f"{SEEDS:,} seeds, fan-outs {', '.join(map(str, FANOUTS))}", race(entrants, turn=0.05), 4)
+    print_row(
+        f"A subgraph of {SEEDS:,} seeds, fan-outs {', '.join(map(str, FANOUTS))}", race(entrants, turn=0.05)
+    )
 
     print_header("The same seeds and fan-outs, by other laws", ("Draws", "Time"))
     others = {
@@ -134,7 +136,6 @@ def main() -> None:
         print(f"| {name} | {duration(seconds)} |")
     _hubs()
 
-    print_header("Building a `SubgraphSampler`", ("Graph", "Time", "Bytes an edge", "Limit"))
-    for name, (_, seconds, kept, most) in builds.items():
-        missed = " (missed)" if most and kept > most * matrix.nnz else ""
-        print(f"| {name} | {duration(seconds)} | {kept / matrix.nnz:.1f} | {most}{missed} |", flush=True)
+    print_header("Building a `SubgraphSampler`", ("Graph", "Time", "Bytes an edge"))
+    for name, (_, seconds, kept) in builds.items():
+        print(f"| {name} | {duration(seconds)} | {kept / matrix.nnz:.1f} |", flush=True)

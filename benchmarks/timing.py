@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from unittest import mock
 
 
 class Fed:
@@ -45,6 +48,10 @@ def _time(entrant: Entrant, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def on_threads(count: int) -> AbstractContextManager[object]:
+    return mock.patch.dict(os.environ, NUMBA_NUM_THREADS=str(count))
+
+
 def duration(seconds: float) -> str:
     for unit, scale in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)):
         if seconds >= scale * 0.9995:
@@ -52,14 +59,14 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e9:.3g} ns"
 
 
-def print_header(title: str, columns: Sequence[str] = ("Work", "Ours", "Peers", "Ratio", "Target")) -> None:
+def print_header(title: str, columns: Sequence[str] = ("Work", "Ours", "Peers", "Ratio")) -> None:
     print(f"\n### {title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
 
 
-def print_row(work: str, times: Mapping[str, float], target: float | None = None) -> None:
+def print_row(work: str, times: Mapping[str, float]) -> None:
     """Print `times["ours"]` against the fastest of the other entries."""
     peers = {name: seconds for name, seconds in times.items() if name != "ours"}
     ratio = min(peers.values()) / times["ours"]
     listed = ", ".join(f"{name} {duration(seconds)}" for name, seconds in peers.items())
-    goal = "" if target is None else f"{target:g}×" + ("" if ratio >= target else " (missed)")
-    print(f"| {work} | {duration(times['ours'])} | {listed} | {ratio:.2f}× | {goal} |", flush=True)
+    shown = f"{ratio:,.0f}" if ratio >= 10 else f"{ratio:.2f}"
+    print(f"| {work} | {duration(times['ours'])} | {listed} | {shown}× |", flush=True)

@@ -9,7 +9,6 @@ from tianshou.data import SegmentTree
 from torchrl._torchrl import SumSegmentTreeFp64
 
 from arraysample import SumTree
-from benchmarks import released
 from benchmarks.timing import Fed, print_header, print_row, race
 
 rng = np.random.default_rng(0)
@@ -51,13 +50,6 @@ def steps(items: int) -> dict[str, Callable]:
 def main() -> None:
     print_header("Sum tree, a million items")
     entrants = steps(10**6)
-    for batch, target in ((1, 1), (32, 2), (256, 5), (4096, 6)):
+    for batch in (1, 32, 256, 4096):
         times = race({name: Fed(step, feed(10**6, batch)) for name, step in entrants.items()})
-        print_row(f"search + update, batch {batch}", times, target)
-
-    print_header("Sum tree, against the first release")
-    classes = {"ours": SumTree, released.COMMIT: released.package().SumTree}
-    entrants = {name: step_of(cls.from_weights(weights(10**6))) for name, cls in classes.items()}
-    for batch in (32, 256, 4096):
-        times = race({name: Fed(step, feed(10**6, batch)) for name, step in entrants.items()})
-        print_row(f"search + update, batch {batch}", times, 1)
+        print_row(f"Tree search + update, batch {batch}", times)

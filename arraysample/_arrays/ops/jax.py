@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -43,8 +43,29 @@ class JaxOps(Ops):
             return self.module.device_put(host, self.module.devices("cpu")[0], may_alias=True)
         return self.module.dlpack.from_dlpack(host)
 
-    def exporters(self) -> tuple[Callable[[np.ndarray], Native], Callable[[np.ndarray], Native]]:
+    def _put(self, host: np.ndarray) -> Native:
+        """Naming the device, as DLPack does, would commit the result, and a jitted step would follow it."""
+        with self.module.ensure_compile_time_eval(), self.module.default_device("cpu"):
+            return self.module.device_put(host, may_alias=True)
+
+    def _quickest_put(self) -> Callable[[np.ndarray], Native]:
+        """Return the private call that `_put` ends in, which takes a tenth of its time, if that works."""
         jax = self.module
+        try:
+            example = self._put(np.zeros(1, np.int32))
+            place, kind = jax._src.interpreters.pxla.batched_device_put, jax.core.ShapedArray
+            sharding, devices = example.sharding, list(example.devices())
+
+            def put(host: np.ndarray) -> Native:
+                return place(kind(host.shape, host.dtype), sharding, [host], devices, committed=False)
+
+            trial = put(np.ones(1, np.int32))
+            return put if trial.tolist() == [1] and trial.aval == example.aval else self._put
+        except Exception:
+            return self._put
+
+    def exporters(self) -> tuple[Callable[[np.ndarray], Native], Callable[[np.ndarray], Native]]:
+        put = cache(self._quickest_put)  # Late, since an actor that only adds should not start JAX.
 
         def export(host: np.ndarray, checked: bool = False) -> Native:
             if narrow := self.narrows(name_of(host.dtype)):
@@ -52,9 +73,7 @@ class JaxOps(Ops):
                     check_narrowing(host, narrow)
                 with overflow_refused(narrow):
                     host = host.astype(narrow)
-            # Naming the device, as DLPack does, would commit the result, and a jitted step would follow it.
-            with jax.ensure_compile_time_eval(), jax.default_device("cpu"):
-                return jax.device_put(host, may_alias=True)
+            return put()(host)
 
         return export, partial(export, checked=True)
 
