@@ -23,7 +23,7 @@ class Probes:
     def __init__(self, schema: Schema, windows: Windows, shape: tuple[int, ...]) -> None:
         self._schema, self._windows, self.shape, self._count = schema, windows, shape, math.prod(shape)
         self._probes: list[tuple[int, ...]] = []
-        self._single: dict[int, int] = {}  # For each origin, the first slot of the fields without a window.
+        self._found: dict[tuple[Any, int], int] = {}  # The first slot for some offsets from an origin.
         self.masks: dict[Any, tuple[tuple[int, ...], int]] = {}  # Each window's shape, and its first byte.
         self.mask_bytes = 0
         # A step that is one bare array has no top-level fields.
@@ -32,6 +32,7 @@ class Probes:
         for names, origin in ((windows.next_fields, FROM_NEXT), (windows.future_fields, FROM_FUTURE)):
             for name in names:
                 self._add_parts(name, origin)
+        self.masks = {name: self.masks[name] for name in schema.top if name in self.masks}
         self.words = np.array(self._probes, np.int64).reshape(-1, PROBE_WORDS)
         self.slot_count = len(self._probes) * self._count
 
@@ -42,21 +43,23 @@ class Probes:
         return first
 
     def _add(self, name: Any, origin: int) -> int:
-        """Add the probes of a top-level field, and return the first of its slots."""
+        """Return the first slot of a top-level field. Those with equal windows share their probes."""
         windows, count, first = self._windows, self._count, len(self._probes) * self._count
-        if name not in windows.offsets or origin == FROM_FUTURE:
-            if origin not in self._single:
-                self._probes.append((0, origin, self._single.setdefault(origin, first), 1, -1))
-            return self._single[origin]
-        offsets = windows.offsets[name]
+        offsets = None if origin == FROM_FUTURE else windows.offsets.get(name)
+        key = offsets and tuple(offsets), origin
+        if key in self._found:
+            return self._found[key]
+        masked = [own for own, same in windows.offsets.items() if same == offsets and origin == FROM_STEP]
+        offsets = offsets or [0]
         step, spacing = (1, len(offsets)) if windows.batch_first else (count, 1)
+        apart = round_up(len(offsets) * count)
         for number, offset in enumerate(offsets):
-            mask = self.mask_bytes + number * step if origin == FROM_STEP else -1
-            self._probes.append((offset, origin, first + number * step, spacing, mask))
-        if origin == FROM_STEP:
-            self.masks[name] = windows.leading(name, self.shape), self.mask_bytes
-            self.mask_bytes += round_up(len(offsets) * count)
-        return first
+            masks = self.mask_bytes + number * step, len(masked), apart
+            self._probes.append((offset, origin, first + number * step, spacing, *masks))
+        for own in masked:
+            self.masks[own] = windows.leading(own, self.shape), self.mask_bytes
+            self.mask_bytes += apart
+        return self._found.setdefault(key, first)
 
     def batch(self, results: Any) -> Batch:
         """Return the batch of an iterator over indices, weights, stamps, steps, the masks and the parts."""

@@ -16,6 +16,7 @@ from .._arrays.dtypes import is_numeric
 from .._arrays.frameworks import ArrayLike, find_ops
 from .._arrays.host import PYTHON_NUMBERS, check_unmasked, from_numbers, to_numpy
 from .._arrays.native import without_small_floats
+from .._arrays.ops import NUMPY
 from .._nesting.containers import check_depth, frame_columns, is_from, is_pandas, step
 from .arguments import MAX_ITEMS, shown
 
@@ -51,15 +52,16 @@ def host_array(value: ArrayLike, name: str, depth: int = 0) -> np.ndarray:
     """
     if type(value) is np.ndarray:
         return value
+    if ops := find_ops(value):
+        if ops is NUMPY:
+            check_unmasked(value, name)
+        return ops.to_numpy(value)
     if type(value) in _NUMBERS:
         return from_numbers([value], {int}).reshape(()) if type(value) is int else np.asarray(value)
     if isinstance(value, range):
         check_item_limit(value, name)
     if isinstance(value, (list, tuple, range)):
         return _from_list(value, name, depth + 1)
-    if find_ops(value):
-        check_unmasked(value, name)
-        return to_numpy(value)
     if isinstance(value, Mapping):  # NumPy would read the keys of one that is no dict.
         return np.fromiter([value], object).reshape(())
     if arrow.is_arrow(value):

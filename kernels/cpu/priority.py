@@ -25,12 +25,11 @@ from ..shared.layout import (
     TOP,
     USED,
 )
-from ..shared.power import bits_of, float_of, power
+from ..shared.power import bits_of, exp2_near_zero, float_of, scaled, split, times
 from ..shared.priority import (
     SHUFFLE_ROUNDS,
     accepts_update,
     is_drawable,
-    mass_of,
     read_slot,
     serial_after,
     shuffle_round,
@@ -54,10 +53,27 @@ def set_slot(nodes: Pointer, meta: Pointer, stamps: Pointer, slot: int, mass: fl
 
 
 @routine
-def masses_of(meta: Pointer, priorities: Pointer, count: int, out: Pointer) -> None:
-    alpha, eps = float_of(meta[ALPHA]), float_of(meta[EPS])
+def powers(values: Pointer, count: int, y: float) -> None:
+    """`power` in place, for at most CHUNK. In short loops the processor overlaps more of its long chains."""
+    wholes, parts = scratch(CHUNK, np.float64), scratch(CHUNK, np.float64)
     for j in range(count):
-        out[j] = mass_of(priorities[j], alpha, eps)
+        wholes[j], parts[j] = split(values[j])
+    for j in range(count):
+        wholes[j], parts[j] = times(y, wholes[j], parts[j])
+    for j in range(count):
+        parts[j] = exp2_near_zero(parts[j])
+    for j in range(count):
+        values[j] = scaled(values[j], y, wholes[j], parts[j])
+
+
+@routine
+def masses_of(meta: Pointer, priorities: Pointer, count: int, out: Pointer) -> None:
+    eps = float_of(meta[EPS])
+    for start in range(0, count, CHUNK):
+        size = min(CHUNK, count - start)
+        for j in range(start, start + size):
+            out[j] = priorities[j] + eps
+        powers(shifted(out, start), size, float_of(meta[ALPHA]))
 
 
 @shared
@@ -151,10 +167,12 @@ def shuffle_rows(key: int, counter: int, width: int, out: Mutable[Ints]) -> None
             size = min(CHUNK, width - start)
             for j in range(size):
                 places[j] = start + j
-            for number in range(SHUFFLE_ROUNDS):
-                round_keys = shuffle_round(key, counter + row, number, width)
+            # Of one round alone LLVM would make a masked store, which some processors are slow at.
+            for number in range(0, SHUFFLE_ROUNDS, 2):
+                first = shuffle_round(key, counter + row, number, width)
+                second = shuffle_round(key, counter + row, number + 1, width)
                 for j in range(size):
-                    places[j] = swapped(places[j], np.int32(width), round_keys)
+                    places[j] = swapped(swapped(places[j], np.int32(width), first), np.int32(width), second)
             for j in range(size):
                 out[row + start + j] = row + places[j]
 
@@ -187,7 +205,10 @@ def weigh_slots(
             masses[j] = nodes[indices[start + j]]
             prefetch(stamps, indices[start + j])
         for j in range(size):
-            weights[start + j] = power(least / masses[j], beta)
+            masses[j] = least / masses[j]
+        powers(masses, size, beta)
+        for j in range(size):
+            weights[start + j] = masses[j]
         for j in range(start, start + size):
             drawn[j] = stamps[indices[j]]
 

@@ -47,7 +47,7 @@ def _log2_near_one(m: float) -> float:
 
 
 @shared
-def _exp2_near_zero(f: float) -> float:
+def exp2_near_zero(f: float) -> float:
     """Taylor's series, for f between -1/2 and 1/2."""
     x = f * _LN2
     tail = 1 / 3628800 + x * (1 / 39916800 + x * (1 / 479001600 + x * (1 / 6227020800)))
@@ -56,22 +56,31 @@ def _exp2_near_zero(f: float) -> float:
 
 
 @shared
-def power(x: float, y: float) -> float:
-    """Return `x ** y` for finite x >= 0 and 0 <= y <= 1e12. Exact for y = 0 and y = 1."""
+def split(x: float) -> tuple[float, float]:
+    """Return the exponent of x, and the logarithm of the rest."""
     denormal = x < _SMALLEST_NORMAL
     bits = bits_of(x * _LIFT if denormal else x)
     # AVX2 has no signed shift, comparison or conversion of 64-bit integers, so these keep clear of them.
     biased = _top_bits(bits - _ROOT_HALF_BITS + (_BIAS << 52), 52)
     mantissa = float_of(bits - ((biased - _BIAS) << 52))
     exponent = float_of(_ROUNDER_BITS + biased) - (_ROUNDER + (_BIAS + 54) if denormal else _ROUNDER + _BIAS)
+    return exponent, _log2_near_one(mantissa)
 
+
+@shared
+def times(y: float, exponent: float, logarithm: float) -> tuple[float, float]:
+    """Return y times a logarithm that was `split`, as a whole number and a fraction."""
     # y * exponent can be large; with y split in two, the large part of it is exact.
     y_high = float_of((bits_of(y) >> 27) << 27)
     large = y_high * exponent
-    small = (y - y_high) * exponent + y * _log2_near_one(mantissa)
+    small = (y - y_high) * exponent + y * logarithm
     whole = (large + small + _ROUNDER) - _ROUNDER
-    result = _exp2_near_zero((large - whole) + small)
+    return whole, (large - whole) + small
 
+
+@shared
+def scaled(x: float, y: float, whole: float, result: float) -> float:
+    """Return `x ** y`, which is `result * 2 ** whole` but for the special cases."""
     # Two factors, since 2 ** whole alone may not be a float when the result is.
     whole = whole if whole > -2040.0 else -2040.0
     whole = whole if whole < 2040.0 else 2040.0
@@ -80,3 +89,11 @@ def power(x: float, y: float) -> float:
     result = result * float_of(half << 52) * float_of((both - half) << 52)
     result = x if (x == 0.0) | (y == 1.0) else result
     return 1.0 if y == 0.0 else result
+
+
+@shared
+def power(x: float, y: float) -> float:
+    """Return `x ** y` for finite x >= 0 and 0 <= y <= 1e12. Exact for y = 0 and y = 1."""
+    exponent, logarithm = split(x)
+    whole, fraction = times(y, exponent, logarithm)
+    return scaled(x, y, whole, exp2_near_zero(fraction))

@@ -44,9 +44,10 @@ FINAL = -1  # Steps that follow a final-observation row.
 NO_PRIORITY, REMOVED = 0, -1  # Any other word of `waiting` is the bits of a priority, plus 1.
 
 # A probe finds one slot for each drawn step. Its words are an offset; what that counts from; the place of its
-# first result, and the distance between its results; and the place of its first mask, or -1 for none.
-OFFSET, ORIGIN, PLACE, SPACING, MASK = 0, 1, 2, 3, 4
-PROBE_WORDS = 5
+# first result, and the distance between its results; and the place of its first mask, the number of fields
+# that get a copy of that, and the distance between the copies.
+OFFSET, ORIGIN, PLACE, SPACING, MASK, COPIES, APART = range(7)
+PROBE_WORDS = 7
 FROM_STEP, FROM_NEXT, FROM_FUTURE = 0, 1, 2
 
 SLOT_BITS = 32
@@ -251,5 +252,5 @@ def follow_probe(ring: tuple, probe: Pointer, j: int, slot: int, key: int, count
     else:
         found, real = window_slot(rules, marks, slot, probe[OFFSET], probe[ORIGIN] == FROM_NEXT)
     slots[probe[PLACE] + place] = found
-    if probe[MASK] >= 0:
-        masks[probe[MASK] + place] = real
+    for copy in range(probe[COPIES]):
+        masks[probe[MASK] + copy * probe[APART] + place] = real
