@@ -178,9 +178,8 @@ def main() -> None:
         small, large = race(
             {row: lambda rows=np.full(count, row): two.sample(rows, NEGATIVES) for row in (0, 1)}  # noqa: B008
         ).values()
-        print(
-            f"| {count * NEGATIVES:,} negatives | {duration(large)} | {duration(small)} | {large / small:.2f}× |"
-        )
+        cells = f"{duration(large)} | {duration(small)} | {large / small:.2f}×"
+        print(f"| {count * NEGATIVES:,} negatives | {cells} |")
 
     print_header(f"Other draws, for {BATCH:,} nodes", ("Work", "Time"))
     others = {

@@ -1,4 +1,4 @@
-"""Run a section, and bring docs/performance.md up to date. The page chooses its rows, by their first cells."""
+"""Run a section, and update docs/performance.md. The page chooses its rows, by their first cells."""
 
 from __future__ import annotations
 

@@ -105,7 +105,7 @@ def _steps(data: Data) -> None:
         },
         rounds=61,
     )
-    print_row("batch 256, torch tensors in and out", times)
+    print_row("Batch 256, with torch tensors in and out", times)
 
 
 def _add(data: Data) -> None:

@@ -373,3 +373,20 @@ def test_a_float_is_not_made_infinite_for_jax():
         with pytest.raises(ValueError, match=r"does not fit in float32.*x64"):
             call(np.array([1.0, 1e300]))
     assert convert(np.array([np.inf, 1e-300]), "jax").tolist() == [np.inf, 0]
+
+
+@pytest.mark.needs("jax")
+@pytest.mark.parametrize("has_private_call", [True, False])
+def test_results_for_jax_are_shared_and_uncommitted(has_private_call, monkeypatch):
+    import jax
+
+    from arraysample._arrays.host import aligned_empty
+    from arraysample._arrays.ops import JAX
+
+    export, array = JAX.exporters()[0], aligned_empty(3, np.float32, np.ones)
+    with monkeypatch.context() as patch:
+        if not has_private_call:
+            patch.delattr(jax._src.interpreters, "pxla")
+        result = export(array)
+    assert result.unsafe_buffer_pointer() == array.ctypes.data and not result.committed
+    assert result.aval == jax.device_put(array).aval

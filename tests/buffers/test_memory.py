@@ -87,3 +87,22 @@ def test_a_uniform_buffer_keeps_no_tree():
         return buffer
 
     assert 8 * 10**6 < peak_of(build) < (8 + 5) * 10**6
+
+
+def test_a_large_batch_never_changes_while_any_view_of_it_is_held(monkeypatch):
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "3")
+    rows = np.random.default_rng(0).integers(256, size=(50, 100_001), dtype=np.uint8)
+    buffer, held, addresses = ReplayBuffer(50, seed=0), [], []
+    buffer.extend({"wide": rows, "number": np.arange(50)})
+    for turn in range(12):
+        data = buffer.sample(37).data
+        assert np.array_equal(data["wide"], rows[data["number"]])
+        addresses.append(data["wide"].ctypes.data)
+        if turn % 3 == 2:
+            view = [memoryview, np.from_dlpack, np.transpose, lambda array: array[1:]][turn // 3](
+                data["wide"]
+            )
+            held.append((view, np.array(view)))
+        del data
+    assert all(np.array_equal(view, copy) for view, copy in held)
+    assert len(set(addresses)) < len(addresses)
