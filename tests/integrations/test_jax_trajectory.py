@@ -20,7 +20,7 @@ from tests.integrations.jax_support import (
     rekeyed,
     x64,
 )
-from tests.support.helpers import assert_same, fields_of
+from tests.support.helpers import ROOT, assert_same, fields_of
 
 __all__ = ["on_the_cpu", "platform", "x64"]
 pytestmark = pytest.mark.needs("jax")
@@ -200,3 +200,16 @@ def test_a_checkpoint_cannot_swap_fields(cls, restore, tmp_path):
     assert restore(saved, jax.eval_shape(init, item), tmp_path / "same")[0] == item
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"other fields|layout_"):
         jax.block_until_ready(restore(saved, jax.eval_shape(init, other), tmp_path / "other")[0])
+
+
+def stored():
+    buffer = TrajectoryBuffer(6, {"obs": 0, "mask": None}, n_step=2, next_fields=["obs"])
+    obs = np.arange(8)[:, None]
+    return buffer.extend({"obs": obs, "mask": None}, obs == 4, final={"obs": obs + 1}, priorities=obs)
+
+
+def test_a_stored_pickle_opens():
+    """The commit that added the fixture wrote it from `stored()`. Never write it again."""
+    buffer = pickle.loads((ROOT / "tests/fixtures/jax_trajectory_format_3.pickle").read_bytes())
+    assert jax.tree.structure(buffer) == jax.tree.structure(stored())
+    assert_same(buffer.state_dict(), stored().state_dict())
