@@ -6,7 +6,7 @@ the longest item that each place can get, so every epoch has as many batches and
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -128,19 +128,30 @@ class Batcher:
     def _affordable_cuts(self, parts: int, jitter: int) -> Cuts:
         order = longest_first(self._keys)
         keys, count = self._keys[order], len(order)
-        # The greatest cost of each field from each place on. A place can get any item from its `reach` on.
-        greatest = np.maximum.accumulate(self._costs[order[::-1]])[::-1]
+        # Items that tie come in any order, so each stands for the greatest costs among them.
+        is_first = np.diff(keys, prepend=-1) != 0
+        ties, greatest = is_first.cumsum() - 1, np.maximum.reduceat(self._costs[order], is_first.nonzero()[0])
 
         def fill(jitter: int) -> tuple[list[int], np.ndarray | slice]:
+            # An item can get any place from its `reach` on, and a place any item from its own on.
             reach = np.searchsorted(-keys, -(keys + _slack(keys, jitter)))
-            return self._fill(greatest.sum(axis=1)[reach])
+            if self.packed:
+                return self._fill_packed(keys[reach])
+
+            def cost(start: int, size: int) -> int:
+                if greatest.shape[1] == 1:
+                    return keys.item(reach[start])
+                last = reach.searchsorted(start + size) - 1
+                return int(greatest[ties[reach[start]] : ties[last] + 1].max(axis=0).sum())
+
+            return self._fill(cost, count), slice(None)
 
         sizes, places = fill(0)
         fewest = len(sizes) + -len(sizes) % parts
         if fewest > count:
             raise ValueError(
                 f"{count} items cannot make {fewest} batches, the fewest that {parts} ranks can share "
-                "equally. Raise max_tokens, or use fewer ranks."
+                "equally. Use fewer ranks, or allow larger batches if there are more items than ranks."
             )
         while jitter and count:
             more = fill(jitter)
@@ -153,22 +164,28 @@ class Batcher:
             sizes[at : at + 1] = sizes[at] // 2, (sizes[at] + 1) // 2
         return Cuts(jitter, offsets_of(np.array(sizes, np.int64)), places)
 
-    def _fill(self, costs: np.ndarray) -> tuple[list[int], np.ndarray | slice]:
-        """Return the sizes of the batches and their places, given each place's cost. The costs fall."""
+    def _fill_packed(self, costs: np.ndarray) -> tuple[list[int], np.ndarray]:
+        """Return the sizes of the batches and their places, given each place's cost."""
         sizes: list[int] = []
-        if self.packed:
-            layout = fitted(np.maximum(costs, 1), self.max_tokens, split=False)  # Bins leave out the empty.
-            for size in np.diff(layout.bounds).tolist():
-                pieces = -(-size // self.max_items)
-                sizes += [(size + piece) // pieces for piece in range(pieces)]
-            return sizes, layout.owners
-        start = 0
-        while start < len(costs):
+        layout = fitted(np.maximum(costs, 1), self.max_tokens, split=False)  # Bins leave out the empty.
+        for size in np.diff(layout.bounds).tolist():
+            pieces = -(-size // self.max_items)
+            sizes += [(size + piece) // pieces for piece in range(pieces)]
+        return sizes, layout.owners
+
+    def _fill(self, cost: Callable[[int, int], int], count: int) -> list[int]:
+        """Return the sizes of the batches. `cost(start, size)` is the most for one item in those places."""
+
+        def fitting(start: int, size: int) -> int:
             # Several fields' greatest costs may not fit together, but any one item does.
-            fitting = max(self.max_tokens // costs.item(start), 1) if costs[start] else len(costs)
-            sizes.append(min(fitting, self.max_items, len(costs) - start))
+            return max(self.max_tokens // each, 1) if (each := cost(start, size)) else count
+
+        sizes, start = [], 0
+        while start < count:
+            most = min(fitting(start, 1), self.max_items, count - start)
+            sizes.append(min(fitting(start, most), most))
             start += sizes[-1]
-        return sizes, slice(None)
+        return sizes
 
 
 def _slack(keys: np.ndarray, jitter: int) -> np.ndarray:

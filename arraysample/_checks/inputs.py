@@ -75,7 +75,10 @@ def host_array(value: ArrayLike, name: str, depth: int = 0) -> np.ndarray:
         return host_array(
             (pyarrow.table if hasattr(value, "columns") else pyarrow.chunked_array)(value), name
         )
-    return np.asarray(value)
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is a {type(value).__name__} that is no array: {error}") from None
 
 
 def _from_list(members: Sequence[Any], name: str, depth: int) -> np.ndarray:

@@ -203,8 +203,8 @@ class Policy:
         if self.word(USED):
             return no_mass_error()
         return ValueError(
-            "There is nothing to draw: no item has been added, or every step still waits for the rows that "
-            "its windows need. Add more, until num_drawable is above 0."
+            "There is nothing to draw: no item has been added, all were removed, or every step still lacks "
+            "rows that its windows need. Add more, until num_drawable is above 0."
         )
 
     def draw(self, size: Size, beta: float, stratified: bool | None, replace: bool = True) -> Drawn:

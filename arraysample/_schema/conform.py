@@ -81,7 +81,9 @@ def _shape_error(field: Field, shape: tuple[int, ...], axes: tuple[int, ...]) ->
     if field.number == DONE.number:
         return ValueError(f"done has shape {shape}; pass one flag for each environment, shape {axes}.")
     why = f"{' × '.join(map(str, axes))} rows of the first item's shape" if axes else "as in the first item"
-    return ValueError(f"{field.name} has shape {shape}; it must be {axes + field.shape}, {why}.")
+    only_length = field.shape and len(shape) == len(axes + field.shape) and shape[: len(axes)] == axes
+    hint = " For a first axis that varies, build a buffer with ragged=." if only_length else ""
+    return ValueError(f"{field.name} has shape {shape}; it must be {axes + field.shape}, {why}.{hint}")
 
 
 def conform(

@@ -25,6 +25,9 @@ class Choices:
     def __init__(self, dtypes: Any = None, ragged: Any = (), compress: Any = ()) -> None:
         if not isinstance(dtypes, (Mapping, type(None))):
             raise TypeError(f'dtypes is {dtypes!r}; pass a mapping such as {{"reward": np.float32}}.')
+        for argument, names in (("ragged", ragged), ("compress", compress)):
+            if isinstance(names, bool):
+                raise TypeError(f'{argument} is {names}; pass the names of fields, such as ["obs"].')
         self.dtypes = {_plain(key): as_dtype(dtype) for key, dtype in (dtypes or {}).items()}
         self.ragged = list(map(_plain, field_names(ragged, "ragged")))
         self.compress = list(map(_plain, field_names(compress, "compress")))
@@ -104,7 +107,7 @@ def schema_for(name: str, capacity: int, item: Any, leading: Leading, choices: C
     """Return the schema of items like those that `item` holds behind its `leading` axes."""
 
     def is_leaf(value: Any, keys: tuple[Any, ...]) -> bool:
-        is_ragged = any(key in choices.ragged for key in keys) and is_ragged_value(value)
+        is_ragged = any(key in choices.ragged for key in keys) and is_ragged_value(value, bool(leading))
         return is_ragged or text_form(value, len(leading)) is not None
 
     structure = Structure.of(item, is_leaf)

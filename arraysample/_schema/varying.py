@@ -13,7 +13,8 @@ import numpy as np
 from .._arrays.dtypes import as_dtype
 from .._batching.sequences import Padded
 from .._checks.inputs import check_numbers, check_rows, host_array
-from .._nesting.containers import members
+from .._nesting.containers import is_pandas, members
+from .._nesting.structure import is_number_list
 from .fields import Leading
 
 _TEXT_ERRORS = "surrogatepass"  # So that every str comes back as it was.
@@ -33,9 +34,15 @@ def damaged(name: str) -> ValueError:
 
 
 def text_form(value: Any, axes: int) -> str | None:
-    """Return "str" or "bytes" for Python's text in lists of this many axes. NumPy's strings are arrays."""
+    """Return "str" or "bytes" for Python's text behind this many axes. NumPy's strings are arrays."""
     if axes:
-        return text_form(value[0], axes - 1) if isinstance(value, list) and value else None
+        if hasattr(value, "to_pylist") and not hasattr(value, "columns"):
+            value = value[:1].to_pylist()
+        elif is_pandas(value, "Series"):
+            value = value.head(1).tolist()
+        elif isinstance(value, np.ndarray) and value.dtype == object and value.ndim:
+            value = value[:1].tolist()
+        return text_form(value[0], axes - 1) if isinstance(value, (list, tuple)) and value else None
     if isinstance(value, np.generic):
         return None
     return "str" if isinstance(value, str) else "bytes" if isinstance(value, bytes) else None
@@ -46,6 +53,8 @@ def text_to_bytes(value: Any, form: str, label: str) -> bytes:
         return str.encode(value, "utf-8", _TEXT_ERRORS)
     if form == "bytes" and isinstance(value, (bytes, bytearray)):
         return bytes(value)
+    if value is None or (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType":
+        raise ValueError(f"{label} is null. Fill it in, with an empty text for one.")
     raise ValueError(f"{label} is of type {type(value).__name__}, but the first item had a {form} there.")
 
 
@@ -53,8 +62,10 @@ def text_from_bytes(stored: memoryview | bytes, form: str) -> str | bytes:
     return str(stored, "utf-8", _TEXT_ERRORS) if form == "str" else bytes(stored)
 
 
-def is_ragged_value(value: Any) -> bool:
+def is_ragged_value(value: Any, is_batch: bool) -> bool:
     """Whether a container under a name in `ragged` is one field, and no set of them."""
+    if type(value) is tuple and is_batch:
+        return all(members(member) is None or is_number_list(member, 0) for member in value)
     if type(value) is tuple:
         return all(isinstance(member, (int, float, np.generic)) for member in value)
     return isinstance(value, (list, Padded))
@@ -80,6 +91,8 @@ def _along_first_axis(values: Any, name: str) -> list[Any]:
         return list(values)
     elif hasattr(values, "to_pylist"):  # Arrow's lists and text.
         return values.to_pylist()
+    elif getattr(values, "is_nested", False):  # torch's jagged tensors.
+        return list(values.unbind())
     elif hasattr(values, "iloc"):
         return values.tolist()
     elif not isinstance(values, (str, bytes)) and (array := host_array(values, name)).ndim:

@@ -146,7 +146,8 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
         """Choose the epoch that the next iteration runs.
 
         Args:
-            epoch: Its number, from 0. If a loaded state is part way through that epoch, it resumes there.
+            epoch: Its number, from 0. If a loaded state is part way through that epoch, it resumes there;
+                if the state had just finished it, nothing is left of it.
         """
         epoch, progress, host = whole_number(epoch, "epoch"), self._progress, Host()
         if host.counts_from_zero():
@@ -155,6 +156,11 @@ class EpochSampler(torch.utils.data.Sampler, Generic[Entry]):
             self._progress = progress.upcoming().rewound() if host.restores_without_sampler() else progress
             host.discard_early_iterator()
         elif not (progress.early and epoch == progress.epoch):
+            # In an epoch's last step a loader has run the sampler out, so a state is at the next one's start.
+            at_start = progress.chosen_by == "state" and not (progress.begun or progress.position)
+            if at_start and epoch == progress.epoch - 1:
+                parts = self._share(host).parts
+                progress = replace(progress, epoch=epoch, position=self._count(parts), parts=parts)
             self._progress = progress.choosing(epoch)
 
     def state_dict(self) -> dict[str, int]:
@@ -291,8 +297,8 @@ def _check_same(theirs: Mapping[str, int], settings: Mapping[str, int]) -> None:
     for name, own in settings.items():
         if theirs[name] != own:
             raise ValueError(
-                f"The state is part way through an epoch with {name}={theirs[name]}, not {own}. Build the "
-                "sampler as it was, or use set_epoch to begin an epoch instead."
+                f"The state is part way through an order with {name}={theirs[name]}, not {own}. Build the "
+                "sampler as it was, or begin afresh without the state."
             )
 
 

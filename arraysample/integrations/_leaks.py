@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,8 +15,8 @@ _LENGTH = 5  # Of each document.
 
 def check_kept_apart(model: Any, pack: Callable[[list[dict[str, list[int]]]], Any]) -> None:
     """Raise unless a packed document gets the logits that it gets alone, and nothing from its neighbour."""
-    if model is None:
-        raise ValueError("packed=True needs the model, to try whether it keeps documents apart. Pass model=.")
+    if not isinstance(model, torch.nn.Module) or next(model.parameters()).is_meta:
+        raise ValueError("packed=True needs the loaded model, to see that it keeps documents apart.")
     model = unwrap_model(getattr(model, "_orig_mod", model))
     name = type(model).__name__
     if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
@@ -46,6 +47,13 @@ def check_kept_apart(model: Any, pack: Callable[[list[dict[str, list[int]]]], An
             f"In {name} a packed document depends on the one before it, as with recurrent or convolutional "
             "layers, or attention that ignores position_ids. Pass packed=False."
         )
+
+
+def longest_row(model: Any) -> float:
+    """Return the tokens beyond which a place in the row counts, as in Llama 4. No short trial shows that."""
+    config = unwrap_model(getattr(model, "_orig_mod", model)).config.get_text_config()
+    tuned = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
+    return min(tuned, getattr(config, "attention_chunk_size", None) or math.inf)
 
 
 @contextlib.contextmanager

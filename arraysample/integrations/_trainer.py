@@ -92,6 +92,14 @@ def _has_decoder(model: Any) -> bool:
     return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
+def check_one_text(ids: Any) -> None:
+    if len(ids) == 1 and np.ndim(ids) > 1:
+        raise ValueError(
+            f"An item's input_ids have shape {tuple(np.shape(ids))}, as in a batch of one. Tokenize without "
+            "return_tensors, or take [0] of each field."
+        )
+
+
 def _lengths(dataset: Any, model: Any) -> np.ndarray:
     """Return the lengths of each item's inputs, and of its targets if those are a sequence of their own."""
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
@@ -101,6 +109,7 @@ def _lengths(dataset: Any, model: Any) -> np.ndarray:
         )
     if not isinstance(first := dataset[0], Mapping) or "input_ids" not in first:
         raise ValueError("The items of train_dataset have no input_ids. Tokenize the dataset first.")
+    check_one_text(first["input_ids"])
     targets = [name for name in ("decoder_input_ids", "labels", "label") if np.ndim(first.get(name, 0))]
     names = ["input_ids", *targets[: _has_decoder(model)]]
     if not is_from("datasets", dataset, "Dataset") or dataset.format["type"] == "custom":

@@ -12,7 +12,7 @@ import numpy as np
 from .._arrays.frameworks import ArrayLike
 from .._arrays.segments import offsets_of
 from .._batching.by_length import Batcher
-from .._checks.arguments import MAX_ITEMS, Integer, whole_number
+from .._checks.arguments import MAX_ITEMS, Integer, flag, whole_number
 from .._samplers.alias import AliasSampler, draws_at, weight_vector
 from .._samplers.mixture import Mixture
 from .._samplers.trees import SumTree
@@ -59,7 +59,7 @@ class WeightedSampler(EpochSampler[int]):
         super().__init__(seed, rank, world_size)
         self._num_samples = whole_number(num_samples, "num_samples")
         self._source: AliasSampler | SumTree
-        if replacement:
+        if flag(replacement, "replacement"):
             self._source = AliasSampler(weights)
         else:
             self._source = tree = SumTree.from_weights(weight_vector(weights))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,8 +19,8 @@ from .._batching.collate.padding import Padding
 from .._batching.stacking import chain, concatenate, is_leaf, leaf_shape, lengths_of, stack
 from .._checks.arguments import Integer, flag, item_count, one_of
 from .._nesting.origins import Origin
-from ._leaks import check_kept_apart
-from ._trainer import IGNORED, TokenLoader, average_over_tokens
+from ._leaks import check_kept_apart, longest_row
+from ._trainer import IGNORED, TokenLoader, average_over_tokens, check_one_text
 
 __all__ = ["Collator", "use_token_batches"]
 
@@ -57,14 +58,23 @@ class Collator:
         self._tokenizer, self._packed = tokenizer, flag(packed, "packed")
         self._multiple = item_count(pad_multiple, "pad_multiple")
         self._decoder_inputs = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        self._longest = math.inf
         if packed:
             check_kept_apart(model, self)
+            self._longest = longest_row(model)
 
     def __call__(self, items: Iterable[Mapping[str, Any]]) -> BatchEncoding:
         """Return the batch of some tokenized items, as torch tensors."""
         tokens, others = _fields(checked_items(items, "items"))
-        batch = _packed(tokens) if self._packed else self._padded(tokens)
-        return BatchEncoding(batch | others)
+        if not self._packed:
+            return BatchEncoding(self._padded(tokens) | others)
+        batch = _packed(tokens)
+        if batch["input_ids"].shape[1] > self._longest and len(batch["cu_seq_lens_q"]) > 2:
+            raise ValueError(
+                f"Beyond {self._longest} tokens this model's attention depends on the place in the row. Keep "
+                "max_tokens within that, or pass packed=False."
+            )
+        return BatchEncoding(others | batch)  # A class label gives way to the tokens' own.
 
     def _padded(self, tokens: _Tokens) -> dict[str, Any]:
         pad_id, side = self._tokenizer.pad_token_id, self._tokenizer.padding_side
@@ -105,6 +115,8 @@ def use_token_batches(trainer: Any, max_tokens: Integer) -> Any:
         packed, multiple = collator._packed, collator._multiple
     else:
         packed, multiple = False, getattr(collator, "pad_to_multiple_of", None) or 1
+        if getattr(collator, "padding", None) == "max_length":
+            multiple *= math.ceil((collator.max_length or collator.tokenizer.model_max_length) / multiple)
     if packed and trainer.args.n_gpu > 1:
         raise ValueError(
             "DataParallel cannot divide a packed row. Start a process for each GPU, by torchrun."
@@ -124,6 +136,8 @@ def _fields(items: Sequence[Any]) -> tuple[_Tokens, dict[str, Any]]:
     tokens: _Tokens = {}
     others = {}
     for key in sorted(items[0], key=lambda key: (key != "input_ids", key not in ("label", "labels"))):
+        if key == "label" and "labels" in items[0]:  # `Trainer` keeps this column, which no model takes.
+            continue
         name, values = "labels" if key == "label" else key, [item[key] for item in items]
         first = values[0]
         if name == "labels" and all(value is None for value in values):
@@ -138,6 +152,7 @@ def _fields(items: Sequence[Any]) -> tuple[_Tokens, dict[str, Any]]:
         if name == "attention_mask":
             raise ValueError("An attention_mask is not as long as its input_ids. Make it so, or drop it.")
         others[name] = _stacked(values, origin)
+    check_one_text(items[0]["input_ids"])
     return tokens, others
 
 

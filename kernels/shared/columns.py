@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from . import shared
+from .power import float_of
 from .tree import Pointer
 
 
@@ -27,10 +28,14 @@ class Column(NamedTuple):
     flag: int = 0  # Where that row says whether it has it.
     unit: int = 0  # The size of one float in it, or 0 if it has none.
     infinity: int = 0  # The bits of such a float's infinity.
+    loose: int = 0  # 1 if a step may differ from its `final` by rounding.
 
 
 COLUMN_WORDS = len(Column._fields)
-AT, STRIDE, SIZE, START, STEP, NARROW, FIRST, ENTRIES, AFTER, KEPT, FLAG, UNIT, INFINITY = range(COLUMN_WORDS)
+AT, STRIDE, SIZE, START, STEP, NARROW, FIRST, ENTRIES = range(8)
+AFTER, KEPT, FLAG, UNIT, INFINITY, LOOSE = range(8, COLUMN_WORDS)
+
+_ROUNDING = 1e-5  # Of a number, or of 1 if that is larger.
 
 
 def as_words(columns: Iterable[Column]) -> np.ndarray:
@@ -47,7 +52,19 @@ def _magnitude(values: Pointer, unit: int) -> int:
 
 
 @shared
+def _finite_value(values: Pointer, unit: int, infinity: int) -> float:
+    bits, whole = _magnitude(values, unit), infinity & -infinity  # `whole` is the exponent's lowest bit.
+    exponent, bias = bits // whole, infinity // whole >> 1
+    size = (bits % whole / whole + min(exponent, 1)) * float_of(1023 + max(exponent, 1) - bias << 52)
+    return -size if values[unit - 1] & 0x80 else size
+
+
+@shared
 def are_equal_floats(column: Pointer, one: Pointer, other: Pointer) -> bool:
-    """Whether two floats of a column whose bytes differ are both zero, or both NaN."""
-    first, second = _magnitude(one, column[UNIT]), _magnitude(other, column[UNIT])
-    return first | second == 0 or min(first, second) > column[INFINITY]
+    """Whether two floats of a column whose bytes differ are both zero, both NaN, or close enough."""
+    unit, infinity = column[UNIT], column[INFINITY]
+    first, second = _magnitude(one, unit), _magnitude(other, unit)
+    if column[LOOSE] and max(first, second) < infinity:
+        x, y = _finite_value(one, unit, infinity), _finite_value(other, unit, infinity)
+        return abs(x - y) <= max(_ROUNDING, 2 / (infinity & -infinity)) * max(abs(x), 1.0)
+    return first | second == 0 or min(first, second) > infinity

@@ -213,8 +213,11 @@ def test_weights_indices_and_frames_name_a_null(pa, device):
     import pandas as pd
 
     tree, buffer = SumTree(4, device=device), ReplayBuffer(4, device=device)
+    for text in (pd.Series(["a", None]), pd.Series(["a", None], dtype="string"), pa.array(["a", None])):
+        with pytest.raises(ValueError, match=r"\[1\] is null"):
+            ReplayBuffer(4).extend({"x": text})
     columns = [pd.Series([1, None], dtype=kind) for kind in ("Int64", "Float64", "category", object)]
-    columns += [pd.array([True, None]), pd.Index([1, None], dtype="Int64"), pd.Series(["a", None])]
+    columns += [pd.array([True, None]), pd.Index([1, None], dtype="Int64")]
     columns += [pd.Series(pd.arrays.ArrowExtensionArray(column)) for column in with_nulls(pa)]
     frames = [pd.DataFrame({"a": columns[0]}), pa.table({"a": [1, None]}), pa.record_batch({"a": [1, None]})]
     for value in (*with_nulls(pa), *columns, *frames, Exported(pa.chunked_array([[1, None]]))):
@@ -255,7 +258,7 @@ def test_convert_shares_only_one_block_of_numbers(pa):
 
 def test_a_dictionary_of_string_views(pa):
     column = pa.DictionaryArray.from_arrays([1, 0], pa.array(["a", "bc"], pa.string_view()))
-    assert stored(column).tolist() == ["bc", "a"]
+    assert stored(column) == ["bc", "a"]
 
 
 def test_structs_as_items_and_lists_as_exclusions(pa):

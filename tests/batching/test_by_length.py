@@ -114,3 +114,12 @@ def test_any_form_of_lengths_gives_the_same_batches():
 def test_bad_arguments(lengths, options, error, message):
     with pytest.raises(error, match=message):
         batches_by_length(lengths, 10, **options)
+
+
+def test_one_long_target_costs_only_the_batches_that_can_get_it():
+    rng = np.random.default_rng(0)
+    pairs = np.stack([rng.integers(300, 500, 5000), rng.integers(5, 20, 5000)], 1).tolist()
+    assert (
+        len(batches_by_length([*pairs, [10, 290]], 4096))
+        < 1.1 * len(batches_by_length(pairs, 4096, jitter=0)) + 5
+    )

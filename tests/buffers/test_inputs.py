@@ -297,5 +297,5 @@ def test_calls_that_need_fields_or_final_rows(device):
 def test_a_step_that_waits_is_not_called_missing():
     buffer = TrajectoryBuffer(8, windows={"x": range(3)})
     buffer.add({"x": [1]}, [False])
-    with pytest.raises(ValueError, match=r"waits for the rows.*num_drawable"):
+    with pytest.raises(ValueError, match=r"lacks rows.*num_drawable"):
         buffer.sample(1)

@@ -111,3 +111,23 @@ def test_environments_whose_equal_finals_came_in_separate_calls_step_together():
         buffer.add({"obs": ["a"]}, [False], [env], {"obs": ["b"]})
     buffer.add({"obs": ["b", "b"]}, [False, False])
     assert buffer[:]["obs"] == ["a", "a", "b", "b"]
+
+
+@pytest.mark.needs("pandas", "pyarrow", "torch")
+def test_a_first_batch_may_be_any_column_of_values():
+    import pandas as pd
+    import pyarrow as pa
+    import torch
+
+    for column in (tuple, pd.Series, pa.array, lambda texts: np.array(texts, object)):
+        buffer = ReplayBuffer(9)
+        for texts in (["a", "bc"], ["a longer one"]):
+            buffer.extend({"text": column(texts)})
+        assert buffer[:] == {"text": ["a", "bc", "a longer one"]}
+    rows = torch.ones(6, 4).split([3, 3])
+    for values in (rows, torch.nested.nested_tensor(rows, layout=torch.jagged), ([1, 2, 3], [4])):
+        buffer = ReplayBuffer(9, ragged="rows")
+        buffer.extend({"rows": values})
+        assert buffer[:]["rows"].mask.shape == (2, 3)
+    with pytest.raises(TypeError, match="names of fields"):
+        ReplayBuffer(9, compress=True)

@@ -19,6 +19,7 @@ from tests.integrations.jax_support import (
     refused,
     rekeyed,
     x64,
+    x64_as,
 )
 from tests.support.helpers import ROOT, assert_same, fields_of
 
@@ -213,3 +214,27 @@ def test_a_stored_pickle_opens():
     buffer = pickle.loads((ROOT / "tests/fixtures/jax_trajectory_format_3.pickle").read_bytes())
     assert jax.tree.structure(buffer) == jax.tree.structure(stored())
     assert_same(buffer.state_dict(), stored().state_dict())
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.float32, np.float64])
+def test_a_step_may_differ_from_its_final_by_rounding_alone(platform, dtype):
+    with x64_as(True):
+        final = np.array([[1000, -3, 0, np.inf]], dtype)
+        near = np.nextafter(final, np.array([2000, 0, -1, np.inf], dtype))
+        buffer = TrajectoryBuffer(8, {"obs": final[0]}, device=platform)
+        buffer = buffer.add({"obs": final}, [False], final={"obs": final})
+        buffer.add({"obs": near}, [False], final={"obs": near}).check()
+        for place, value in enumerate([1100, 3, 0.1, 9999]):
+            far = np.where(np.arange(4) == place, value, final).astype(dtype)
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="join two episodes"):
+                buffer.add({"obs": far}, [False], final={"obs": far}).check()
+
+
+def test_a_loop_may_work_its_observation_out_twice():
+    def step(carry, _):
+        buffer, state = carry
+        after = 1.01 * state
+        return (buffer.add({"obs": state - 0.5}, state > 9, final={"obs": after - 0.5}), after), None
+
+    start = TrajectoryBuffer(999, {"obs": 0.0}, 16), jnp.linspace(0, 1, 16)
+    assert jax.lax.scan(step, start, length=50)[0][0].num_drawable == 800

@@ -274,9 +274,8 @@ def test_torch_items_in_and_jax_batches_out():
     assert jax.jit(lambda batch: batch.data["obs"] * batch.weights)(batch).tolist() == [0, 1, 2, 3]
     buffer.update(batch, jax.numpy.array([0, 0, 1e9, 0]))
     assert buffer.sample(4).indices.tolist() == [2] * 4
-    with pytest.warns(RuntimeWarning, match="more than 32 bits") as caught:
+    with pytest.raises(ValueError, match="without x64"):
         sharded(4, 1, framework="jax").extend({"time": np.array([2**31])})
-    assert caught[0].filename == __file__
 
 
 def test_uniform_draws_are_those_of_one_big_buffer(tmp_path, monkeypatch):

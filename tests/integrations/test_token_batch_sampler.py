@@ -76,7 +76,7 @@ def test_it_is_thin_over_batches_by_length(options):
 
     next(iter(own))
     if options:
-        with pytest.raises(ValueError, match=f"part way through an epoch with {next(iter(options))}="):
+        with pytest.raises(ValueError, match=f"part way through an order with {next(iter(options))}="):
             sampler(lengths, 2000).load_state_dict(own.state_dict())
     else:
         with pytest.raises(ValueError, match="jitter"):
@@ -121,7 +121,7 @@ def test_a_state_of_format_1_loads():
         (sampler(LENGTHS[::-1], 16), "lengths_checksum"),
         (sampler(LENGTHS, 17), "max_tokens"),
     ):
-        with pytest.raises(ValueError, match=f"part way through an epoch with {name}="):
+        with pytest.raises(ValueError, match=f"part way through an order with {name}="):
             other.load_state_dict(state)
         other.load_state_dict(state | {"yielded": 0})
 

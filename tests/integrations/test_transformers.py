@@ -201,7 +201,7 @@ def test_bad_items(lm, packer, items, error, message):
 
 
 def test_what_cannot_be_packed_or_padded(lm, packer):
-    for model, message in ((None, "needs the model"), (lm.tiny("t5"), "no causal language model")):
+    for model, message in ((None, "needs the loaded model"), (lm.tiny("t5"), "no causal language model")):
         with pytest.raises(ValueError, match=message):
             lm.Collator(lm.TOKENIZER, model, packed=True)
     with pytest.raises(ValueError, match=r"items\[1\] has 1 labels for 2 input_ids"):
@@ -269,3 +269,40 @@ def test_workers_and_evaluation_go_on_working(lm, tmp_path):
     trainer = lm.trainer_of(model, items, lm.Collator(lm.TOKENIZER, model, packed=True), tmp_path, **options)
     assert lm.use_token_batches(trainer, 40).train().global_step == 2
     assert trainer.evaluate(items)["eval_loss"] == pytest.approx(lm.mean_loss(model, items).item(), rel=1e-5)
+
+
+def test_a_class_label_does_not_replace_the_tokens_own(lm, packer):
+    assert packer([{"input_ids": [3, 4], "label": 1}])["labels"].tolist() == [[-100, 4]]
+    batch = lm.Collator(lm.TOKENIZER)([{"input_ids": [3, 4], "labels": [5, 6], "label": 1}])
+    assert batch["labels"].tolist() == [[5, 6]] and "label" not in batch
+
+
+def test_a_batch_of_one_is_not_taken_for_one_token(lm, packer, tmp_path):
+    items = [{"input_ids": np.ones((1, 20), int)}]
+    trainer = lm.trainer_of(lm.tiny("llama"), items, packer, tmp_path)
+    for call in (lambda: packer(items), lambda: lm.use_token_batches(trainer, 8)):
+        with pytest.raises(ValueError, match="return_tensors"):
+            call()
+
+
+def test_the_budget_counts_padding_to_a_fixed_length(lm, tmp_path):
+    from transformers import DataCollatorForSeq2Seq
+
+    collator = DataCollatorForSeq2Seq(make_tokenizer("right"), padding="max_length", max_length=32)
+    trainer = lm.trainer_of(lm.tiny("llama"), [{"input_ids": [3, 4]}] * 8, collator, tmp_path)
+    loader = lm.use_token_batches(trainer, 64).get_train_dataloader()
+    assert [batch["input_ids"].shape for batch in loader] == [(2, 32)] * 4
+
+
+def test_a_row_is_refused_where_its_places_would_count(lm):
+    from transformers import AutoModelForCausalLM, Llama4TextConfig
+
+    sizes = dict.fromkeys(("hidden_size", "head_dim", "intermediate_size", "intermediate_size_mlp"), 8)
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 4}
+    model = AutoModelForCausalLM.from_config(
+        Llama4TextConfig(vocab_size=32, floor_scale=16, **sizes, **heads)
+    )
+    collator = lm.Collator(lm.TOKENIZER, model, packed=True)
+    assert collator([{"input_ids": [3] * 5}] * 3)["input_ids"].shape == (1, 15)
+    with pytest.raises(ValueError, match="Beyond 15 tokens"):
+        collator([{"input_ids": [3] * 8}] * 2)

@@ -106,7 +106,7 @@ def test_a_state_is_refused_beside_other_weights(replacement):
     next(iter(broken))
     for other in (WeightedSampler(WEIGHTS[::-1], 20, replacement), sampler(20, not replacement)):
         before = other.state_dict()
-        with pytest.raises(ValueError, match=r"part way through an epoch with (weights|replacement)"):
+        with pytest.raises(ValueError, match=r"part way through an order with (weights|replacement)"):
             other.load_state_dict(broken.state_dict())
         assert other.state_dict() == before
         other.load_state_dict(sampler(20, replacement).state_dict())
@@ -140,3 +140,18 @@ def test_an_epoch_with_replacement_takes_constant_memory():
 def test_bad_arguments(arguments, options):
     with pytest.raises(ValueError, match=r"num_samples|rank"):
         sampler(*arguments, **options)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_state_from_an_epochs_last_step_does_not_repeat_it(workers):
+    from torch.utils.data import DataLoader
+
+    from arraysample.integrations.torch import WeightedSampler
+
+    sampler, resumed = (WeightedSampler(range(1, 8), 7, seed=0) for _ in range(2))
+    states = [sampler.state_dict() for _ in DataLoader(range(7), 3, sampler=sampler, num_workers=workers)]
+    resumed.load_state_dict(states[-1])
+    resumed.set_epoch(0)
+    assert list(resumed) == []
+    resumed.set_epoch(1)
+    assert list(resumed) == list(sampler)

@@ -66,4 +66,5 @@ def staged(call: Call, schema: Schema, fields: Sequence[Field], arrays: Sequence
     pairs = [(field, array) for field, array in zip(fields, arrays, strict=True) if field.size]
     flats = [_cast(call, field, array).ravel().view(as_copied(field).dtype) for field, array in pairs]
     fields = [field for field, _ in pairs]
-    return call.columns(fields, columns_for(schema, fields), flats)
+    # XLA may round one expression differently in two places, such as a `final` and the next step.
+    return call.columns(fields, [column._replace(loose=1) for column in columns_for(schema, fields)], flats)

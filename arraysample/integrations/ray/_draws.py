@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._buffers.gather import Gather, Part
+from ..._buffers.gather import Part, gather_for
 from ..._devices.backend import Backend
 from ..._samplers.results import Batch, register_results
 from ..._schema.schema import Schema
@@ -98,7 +98,8 @@ def hand_over_batch(backend: Backend, fields: Schema | None, drawn: Drawn, shape
         data = None
         if fields is not None:
             rows = np.concatenate([np.empty(0, np.uint8), *drawn.rows])
-            gather = Gather(backend, [Part(field.packed(fields.width), 0, shape) for field in fields.fields])
+            parts = [Part(field.packed(fields.width), 0, shape) for field in fields.fields]
+            gather = gather_for(backend, parts)
             data = fields.structure.build(gather.run(backend.put(rows), None, backend.put(drawn.places)))
         indices, weights, stamps = (backend.export(backend.put(array.reshape(shape))) for array in drawn[:3])
         return Batch(indices, weights, stamps, data)

@@ -86,13 +86,13 @@ def raw_module(*, path: str) -> types.SimpleNamespace:
 def pack(kernel: Kernel, arguments: tuple[Any, ...]) -> Packed:
     """A driver sees only addresses, but the checks of types, bounds and streams need the arrays."""
     packed = _pack(kernel, arguments)
-    _arguments[packed.pointers] = arguments
+    _arguments[packed.pointers] = tuple(map(as_cupy, arguments))  # A real launch runs none of our Python.
     return packed
 
 
 def launch_kernel(function: int, *launch: int) -> None:
     blocks, _, _, threads, _, _, _, stream, pointers, _ = launch
-    arguments = list(map(as_cupy, _arguments.pop(pointers)))
+    arguments = _arguments.pop(pointers)
     addresses = (ctypes.c_uint64 * len(arguments)).from_address(pointers)
     words = b"".join(ctypes.string_at(address, 8) for address in addresses)
     with gpu().streams[stream].running():
