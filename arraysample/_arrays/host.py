@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .ops import NUMPY
 from .ops.base import ALIGNMENT
 
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
+_CHUNK_BYTES = 1 << 22
 
 
 def aligned_empty(
@@ -24,6 +25,12 @@ def aligned_empty(
     memory = allocate(count * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # Faster than `ctypes.data`.
     return np.ndarray(shape, dtype, memory, -address % ALIGNMENT)
+
+
+def chunks(array: ArrayLike) -> Iterator[slice]:
+    """Cut an array's first axis into pieces of a few megabytes, so that copying it needs no more."""
+    step = max(1, _CHUNK_BYTES // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
+    return (slice(start, start + step) for start in range(0, array.shape[0], step))
 
 
 def check_unmasked(value: object, name: str) -> None:

@@ -18,6 +18,7 @@ from ..kernels.shared.columns import Column, as_words
 from .staged import Staged
 
 _MOST_SHAPES = 64
+_MOST_UPLOADED = 1 << 23  # Bytes. An `extend` of more from the host goes in pieces.
 
 
 class _Layout(NamedTuple):
@@ -62,11 +63,15 @@ class GpuStager:
         """A tensor has to be borrowed in each call."""
 
     def stage(self, arrays: Sequence[Raw], leading: Leading, axes: tuple[int, ...]) -> Staged:
+        count = math.prod(axes)
+        is_large = None in leading and count * sum(field.size for field in self._fields) > _MOST_UPLOADED
+        if is_large and all(isinstance(array, np.ndarray) for array in arrays):
+            return Staged(self._columns, None, count, axes, self._fields, arrays, uploader=self)
         if False not in (key := _key(arrays, leading)):
             if len(self._axes) > _MOST_SHAPES:
                 self._axes = {}
             self._axes[key] = axes
-        return Staged(arrays, self, math.prod(axes), axes, self._fields, arrays)
+        return Staged(arrays, self, count, axes, self._fields, arrays)
 
     def _layout(self, ready: tuple[bool, ...]) -> _Layout:
         packed, width, numbers = {}, 0, iter(range(1, ARRAYS))

@@ -1,14 +1,17 @@
-"""Storing large values of another dtype or layout on the CPU, without a second copy of them.
+"""Storing large values from the host without a second copy of them, where the kernels cannot read them.
 
-A piece at a time is converted into scratch, and given to the kernel. Everything is checked first, and all the
-pieces then run in one C loop, where Python runs no signal handler. So the call is still whole or undone.
+A piece at a time is converted into scratch, and given to the kernel. Everything is checked first, and no
+signal handler runs between two pieces. So the call is still whole or undone.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +24,7 @@ from .staged import Staged
 
 PIECE_BYTES = 1 << 20  # The scratch stays in the cache.
 
-Call = partial[Any]  # Of a C function.
+Call = partial[Any]
 
 
 def _checked(field: Field, array: np.ndarray, parts: Sequence[slice]) -> np.ndarray:
@@ -56,10 +59,29 @@ def in_pieces(new: Staged, calls_for: Callable[..., Sequence[Call]], unit: int =
         size = part.stop - part.start
         # Not `np.copyto`, whose dispatcher is Python.
         calls += [partial(operator.setitem, scratch[:size], ..., array[part]) for scratch, array in pairs]
-        calls += calls_for(slice(part.start * each, part.stop * each), b"", words)
+        ready = ([scratch[:size] for scratch, _ in pairs], new.uploader) if new.uploader else (b"", words)
+        calls += calls_for(slice(part.start * each, part.stop * each), *ready)
     return calls
 
 
-def run_whole(calls: Sequence[Call]) -> None:
-    with np.errstate(all="ignore"):
+@contextlib.contextmanager
+def _handlers_deferred() -> Iterator[None]:
+    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    in_python: dict[int, Any] = {number: handler for number, handler in handlers.items() if callable(handler)}
+    arrived: list[Any] = []
+    try:
+        for number in in_python:
+            signal.signal(number, lambda *arguments: arrived.append(arguments))
+        yield
+    finally:
+        for number, handler in in_python.items():
+            signal.signal(number, handler)
+        for number, frame in arrived:
+            in_python[number](number, frame)
+
+
+def run_whole(calls: Sequence[Call], in_python: bool = False) -> None:
+    """The CPU's calls are C functions, between which Python runs no handler. A GPU's are `in_python`."""
+    defers = in_python and threading.current_thread() is threading.main_thread()
+    with np.errstate(all="ignore"), _handlers_deferred() if defers else contextlib.nullcontext():
         collections.deque(map(partial.__call__, calls), 0)

@@ -25,6 +25,7 @@ class Staged:
     fields: Sequence[Field]
     leaves: Sequence[Any]
     finish: Callable[[Sequence[Any]], Staged] | None = None
+    uploader: Any = None  # The `columns` for each piece that goes to a GPU.
 
     def cast_error(self) -> ValueError:
         """Raise or return the error for values that a kernel would not cast."""

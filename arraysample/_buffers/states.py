@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from .._arrays.host import chunks
 from .._checks.arguments import flag, item_count, whole_number
 from .._devices.backend import Backend, Raw
 from .._schema.fields import Field
 from .._schema.schema import Schema
-from .._state.stateful import State, chunks, stored_array
+from .._state.stateful import State, stored_array
 from .._state.stream import Stream
 from ..kernels.shared.trajectory import FAR, FINAL, HAD_PRIORITIES, REMOVED
 from .heap import HEADER, HeapValues

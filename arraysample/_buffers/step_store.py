@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
@@ -18,12 +19,13 @@ from .._samplers.results import Batch
 from .._schema.fields import Leading
 from .._schema.schema import Schema
 from .._state.stream import Stream
+from ..kernels.cpu import entries
 from ..kernels.shared.columns import as_words
 from ..kernels.shared.layout import BAD_CAST, BAD_END, BAD_VALUE, FAULT_BITS, HIGH
 from ..kernels.shared.trajectory import AHEAD, HAD_PRIORITIES, RULE_WORDS
 from .heap import Reference, place_values
 from .homes.memory import Memory
-from .pieces import in_pieces, run_whole
+from .pieces import Call, in_pieces, run_whole
 from .staged import Staged
 from .staging import Intakes
 from .store import Declared, Store, shaped
@@ -144,22 +146,23 @@ class StepStore(Store):
         return join_error(name, int(self.backend.get(envs)[place]))
 
     def _append_in_pieces(self, new: Staged, priorities: Raw, envs: Raw) -> None:
-        check_values(priorities, self.bounds._replace(high=self.setting(HIGH)))
-        kernels, found = self.backend.kernels, np.zeros(2, np.int64)
-        check = partial(kernels.check_steps, (*self.episodes[:3], self.finals.copy()), envs)
-        run_whole(
-            in_pieces(new, lambda at, *ready: [partial(check, *ready, at.stop - at.start, found)], len(envs))
-        )
+        """The host checks them for either device."""
+        get, found = self.backend.get, np.zeros(2, np.int64)
+        check_values(get(priorities), self.bounds._replace(high=self.setting(HIGH)))
+        episodes = *map(get, self.episodes[:3]), get(self.finals).copy()
+        check = partial(entries.check_steps, episodes, get(envs))
+        append = partial(self.backend.kernels.append_steps, self.slots, self.ring, self.episodes, envs)
+
+        def checks(at: slice, *ready: Any) -> list[Call]:
+            return [partial(check, *ready, at.stop - at.start, found)]
+
+        def appends(at: slice, *ready: Any) -> list[Call]:
+            return [partial(append, *ready, at.stop - at.start, priorities[at])]
+
+        run_whole(in_pieces(dataclasses.replace(new, uploader=None), checks, len(envs)))
         if found[0]:
             raise self._refusal(found.item(0), new, priorities, envs, found.item(1))
-        append = partial(kernels.append_steps, self.slots, self.ring, self.episodes, envs)
-        run_whole(
-            in_pieces(
-                new,
-                lambda at, *ready: [partial(append, *ready, at.stop - at.start, priorities[at])],
-                len(envs),
-            )
-        )
+        run_whole(in_pieces(new, appends, len(envs)), bool(new.uploader))
 
     def end_episodes(self, envs: Raw) -> None:
         if self.settle() and envs.size:

@@ -200,16 +200,13 @@ class Store(Policy):
             (new,) = place_values(self, [new])
         append = self.backend.kernels.append_items
         if new.columns is None and new.count:
-            check_values(flat, self.bounds._replace(high=self.setting(HIGH)))
-            rewind = partial(
-                self.meta.__setitem__, SERIAL, self.word(SERIAL)
-            )  # A call's items take one stamp.
+            check_values(self.backend.get(flat), self.bounds._replace(high=self.setting(HIGH)))
+            rewind = partial(self.meta.__setitem__, SERIAL, self.word(SERIAL))  # All pieces take one stamp.
             piece = partial(append, self.slots, self.ring)
-            run_whole(
-                in_pieces(
-                    new, lambda at, *ready: [rewind, partial(piece, *ready, at.stop - at.start, flat[at])]
-                )
+            calls = in_pieces(
+                new, lambda at, *ready: [rewind, partial(piece, *ready, at.stop - at.start, flat[at])]
             )
+            run_whole(calls, bool(new.uploader))
         elif fault := new.count and append(self.slots, self.ring, new.source, new.columns, new.count, flat):
             raise new.cast_error() if fault == BAD_CAST else self.refusal(BAD_VALUE, None, priorities)
 

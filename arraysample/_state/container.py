@@ -24,9 +24,10 @@ from typing import IO, Any
 import numpy as np
 
 from .._arrays.frameworks import NAMES, Framework
+from .._arrays.host import chunks
 from .._devices.backend import Raw
 from .._devices.staged import placement
-from .stateful import KINDS, State, Stateful, check_format, chunks
+from .stateful import KINDS, State, Stateful, check_format
 
 PathLike = str | os.PathLike[str]
 

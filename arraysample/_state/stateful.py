@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import importlib
-import math
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar, TypeVar
@@ -23,8 +22,6 @@ from .._devices.staged import open_storage, placement
 from .._nesting.structure import loaded_type, type_name
 from .._process import PID, is_living_parent
 from .stream import Seed, Stream
-
-_CHUNK_BYTES = 1 << 22
 
 State = dict[str, Any]
 Self = TypeVar("Self", bound="Stateful")
@@ -49,10 +46,9 @@ def stored_array(
     return array
 
 
-def chunks(array: Raw) -> Iterator[slice]:
-    """Cut an array's first axis into pieces of a few megabytes, so that copying it needs no more."""
-    step = max(1, _CHUNK_BYTES // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
-    return (slice(start, start + step) for start in range(0, array.shape[0], step))
+def _copied_to_host(backend: Backend, array: Raw) -> np.ndarray:
+    host = backend.get(array)
+    return host.copy() if isinstance(array, np.ndarray) else host
 
 
 def reopen(place: Mapping[str, Any]) -> Backend:
@@ -137,9 +133,7 @@ class Stateful:
         backend = self._backend
         with backend.lock:
             return {
-                key: np.array(backend.get(value), order="C")
-                if hasattr(value, "dtype")
-                else copy.deepcopy(value)
+                key: _copied_to_host(backend, value) if hasattr(value, "dtype") else copy.deepcopy(value)
                 for key, value in self._labelled_snapshot().items()
             }
 

@@ -1,12 +1,15 @@
 """Large calls need no second copy of their values."""
 
 import copy
+import signal
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 from arraysample import ReplayBuffer, TrajectoryBuffer
+from arraysample._buffers.pieces import run_whole
 from tests.support.helpers import assert_same
 
 ROWS, WIDTH = 4096, 1024
@@ -106,3 +109,28 @@ def test_a_large_batch_never_changes_while_any_view_of_it_is_held(monkeypatch):
         del data
     assert all(np.array_equal(view, copy) for view, copy in held)
     assert len(set(addresses)) < len(addresses)
+
+
+@pytest.mark.needs("cupy")
+@pytest.mark.emulator
+@pytest.mark.parametrize("cls", [ReplayBuffer, TrajectoryBuffer])
+def test_a_gpu_needs_no_second_copy_of_a_dataset_or_a_state(cuda, values, cls):
+    """The emulator's memory is NumPy's, and so is traced."""
+    buffer, twin = (cls(ROWS, device=device, seed=0) for device in (cuda, "cpu"))
+    items, priorities = {"x": values, "y": values[:, :300]}, np.arange(ROWS)
+    if cls is TrajectoryBuffer:
+        steps = {name: rows[:, None] for name, rows in items.items()}
+        arguments, priorities = (steps, np.zeros((ROWS, 1), bool)), priorities[:, None]
+    else:
+        arguments = (items,)
+    assert peak_of(lambda: buffer.extend(*arguments, priorities=priorities)) < SIZE / 2
+    peak_of(lambda: twin.extend(*arguments, priorities=priorities))
+    assert peak_of(buffer.state_dict) < 1.9 * SIZE  # The state itself is 1.3 times SIZE.
+    assert_same(buffer.state_dict(), twin.state_dict())
+
+
+def test_ctrl_c_waits_for_the_last_piece_on_its_way_to_a_gpu():
+    done, before = [], signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        run_whole([partial(signal.raise_signal, signal.SIGINT), partial(lambda: done.append(1))], True)
+    assert done and signal.signal(signal.SIGINT, before) is signal.default_int_handler

@@ -454,6 +454,7 @@ CALLS = {
 def small_pieces(monkeypatch):
     for module in (host_stager, pieces):  # So that the widest field is large enough to go in pieces.
         monkeypatch.setattr(module, "PIECE_BYTES", 100_000)
+    monkeypatch.setattr("arraysample._buffers.gpu_stager._MOST_UPLOADED", 100_000)
 
 
 def follow(run):

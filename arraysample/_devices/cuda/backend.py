@@ -17,6 +17,7 @@ import numpy as np
 
 from ..._arrays.dtypes import DType, is_extension, name_of, same_size_integer
 from ..._arrays.frameworks import Array, ArrayLike, Framework, ops_for, ops_of
+from ..._arrays.host import chunks
 from ..._arrays.interop import hand_over, share_gpu_memory
 from ..._arrays.native import without_small_floats
 from ..._arrays.ops import CUPY, TORCH
@@ -255,7 +256,12 @@ class CudaBackend:
         if isinstance(array, np.ndarray):
             return array
         with self.lock:
-            return array.get()
+            if array.flags.c_contiguous:
+                return array.get()
+            host = np.empty(array.shape, array.dtype)
+            for part in chunks(array):  # CuPy first makes a contiguous copy on the GPU.
+                host[part] = array[part].get()
+            return host
 
     def item(self, array: Raw, index: int) -> Any:
         with self.lock:

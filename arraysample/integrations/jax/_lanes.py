@@ -64,7 +64,7 @@ def _split(arrays: Sequence[Any]) -> list[Any]:
     """Return the mesh's axes that split each axis of lanes. The largest array, which is a state, decides."""
     split: list[Any] = [None] * (len(arrays[0].shape) - 1)
     for array in sorted(arrays, key=lambda array: array.size):
-        spec = (*array.sharding.spec, *[None] * len(split))[: len(split)]
+        spec = (*getattr(array.sharding, "spec", ()), *[None] * len(split))[: len(split)]
         split = list(spec) if any(spec) else split
     return split
 
