@@ -12,7 +12,6 @@ from arraysample.integrations.jax import ReplayBuffer, SumTree, TrajectoryBuffer
 
 KEYS = jax.random.split(jax.random.key(0), 4)
 VALUES = jnp.array([1.0, 101.0, 7.0, 20.0])
-set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
 
 
 def mesh_of(kind):
@@ -74,7 +73,7 @@ def sharded_lanes_are_not_gathered():
     for kind in (AxisType.Auto, AxisType.Explicit):
         sharding = NamedSharding(mesh_of(kind), P("lanes"))
         given = jax.device_put((STATES, KEYS), sharding)
-        with set_mesh(sharding.mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
+        with jax.set_mesh(sharding.mesh) if kind == AxisType.Explicit else contextlib.nullcontext():
             compiled = jax.jit(jax.vmap(train)).lower(*given).compile()
         assert not {"all-gather", "all-reduce", "all-to-all"} & set(
             compiled.as_text().replace("(", " ").split()

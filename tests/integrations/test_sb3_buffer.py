@@ -152,7 +152,8 @@ def test_spaces(obs, action, envs):
     st.integers(0, 99),
 )
 def test_any_episodes_in_a_ring_that_wraps(envs, n_steps, size, ends, timeouts, seed):
-    buffer = ours(size * envs, envs=envs, n_steps=n_steps, handle_timeout_termination=timeouts)
+    options = {"handle_timeout_termination": timeouts, "compress": seed % 2 == 1}
+    buffer = ours(size * envs, envs=envs, n_steps=n_steps, **options)
     own, source = theirs(buffer), steps(buffer, seed, ends)
     for count in (1, 1, 2, 3, 5, 12):
         feed(source, count, buffer, own)

@@ -70,10 +70,11 @@ def ours(env, size=100, depth=4, **options):
     st.integers(1, 9),
     st.sampled_from([0, 0.25, 1]),
     st.integers(0, 99),
+    st.booleans(),
 )
-def test_any_episodes_in_a_ring_that_wraps(envs, depth, n_steps, size, ends, seed):
+def test_any_episodes_in_a_ring_that_wraps(envs, depth, n_steps, size, ends, seed, compress):
     env = stacked(space_of("doubles"), depth, envs, ends, seed)
-    buffer, source = ours(env, size * envs, depth, n_steps=n_steps), steps(env)
+    buffer, source = ours(env, size * envs, depth, n_steps=n_steps, compress=compress), steps(env)
     own = theirs(buffer)
     feed(source, seed % 5)  # So the first stack can be from the middle of an episode.
     for count in (1, 1, 2, 5, 12):
