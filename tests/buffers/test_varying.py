@@ -57,6 +57,7 @@ def test_a_bad_value_changes_nothing(change, words):
     assert contents(buffer) == before
 
 
+@pytest.mark.needs("cupy")
 def test_settings_that_cannot_work_name_the_remedy(cuda):
     with pytest.raises(ValueError, match="dtypes="):
         ReplayBuffer(2, ragged=["x"]).add({"x": []})
