@@ -80,7 +80,9 @@ def calls(kind, rng, width=3):
         """Whole, it leaves no episode open, so any step may follow."""
         ends = done | (np.arange(PARTS) == PARTS - 1)[:, None]
         other = numbered(np.roll(items["number"], -1, 0) + ends, width)
-        buffer.extend(cut(items, slice(k)), ends[:k], final=cut(other, slice(k)))
+        # The start of a call could be refused for going round a ring, so it goes step by step.
+        for part in [slice(k)] if k == PARTS else map(slice, range(k), range(1, k + 1)):
+            buffer.extend(cut(items, part), ends[part], final=cut(other, part))
 
     found = {
         "add": (lambda buffer, _: buffer.add(cut(items, 0), extra(0)), 1),
