@@ -9,6 +9,7 @@ import importlib.util
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 
 import numba
 import numpy as np
@@ -82,13 +83,11 @@ def _built(*arguments: object) -> tuple[SubgraphSampler, float, int]:
 def _hubs() -> None:
     """Node 0 has a million edges and node 1 has twenty."""
     edges = np.stack([np.arange(HUB + 20) + 2, np.arange(HUB + 20) >= HUB])
-    print_header("15 edges into one node", ("Draws", "A million edges", "20 edges", "Ratio"))
-    for name, weights in (("Uniform", None), ("Weighted", np.random.default_rng(0).random(HUB + 20))):
-        hubs = SubgraphSampler(edges, weights=weights)
-        large, small = race(
-            {node: lambda s=hubs, node=node: s.sample([node], [15]) for node in (0, 1)}
-        ).values()
-        print(f"| {name} | {duration(large)} | {duration(small)} | {large / small:.2f}× |")
+    print_header("A hub against a small node")
+    for name, weights in (("uniform", None), ("weighted", np.random.default_rng(0).random(HUB + 20))):
+        sample = SubgraphSampler(edges, weights=weights).sample
+        times = race({"ours": partial(sample, [0], [15]), "ours with 20 edges": partial(sample, [1], [15])})
+        print_row(f"15 {name} edges into a node that has a million", times)
 
 
 def main() -> None:
