@@ -178,6 +178,8 @@ class StepStore(Store):
 
     def _final_references(self, envs: Iterable[int]) -> Iterator[tuple[int, np.ndarray]]:
         """Yield a view of each reference that these environments' `finals` hold, with its field's number."""
+        if not self.schema:
+            return
         flags, width = self.final_flags(self.finals), self.schema.final_width
         for field in self.schema.varying:
             references = field.packed(width).within(self.finals, (self.envs,))
@@ -186,7 +188,7 @@ class StepStore(Store):
     def _final_values(self, envs: np.ndarray) -> dict[tuple[int, bytes], Reference]:
         """Return the values in `finals`. Equal ones get one reference, as equal new values will."""
         known: dict[tuple[int, bytes], Reference] = {}
-        for number, reference in self._final_references(envs.tolist()) if self.schema else ():
+        for number, reference in self._final_references(envs.tolist()):
             start, size, checksum = reference.tolist()
             if size:
                 value = self.heap[start : start + size].tobytes()
@@ -194,7 +196,7 @@ class StepStore(Store):
         return known
 
     def references(self) -> list[np.ndarray]:
-        finals = self._final_references(range(self.envs)) if self.schema else ()
+        finals = self._final_references(range(self.envs))
         return [*super().references(), *(reference[None] for _, reference in finals)]
 
     def _window_gather(self, shape: tuple[int, ...]) -> WindowGather:

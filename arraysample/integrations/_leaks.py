@@ -17,7 +17,7 @@ def check_kept_apart(model: Any, pack: Callable[[list[dict[str, list[int]]]], An
     """Raise unless a packed document gets the logits that it gets alone, and nothing from its neighbour."""
     if not isinstance(model, torch.nn.Module) or next(model.parameters()).is_meta:
         raise ValueError("packed=True needs the loaded model, to see that it keeps documents apart.")
-    model = unwrap_model(getattr(model, "_orig_mod", model))
+    model = _unwrapped(model)
     name = type(model).__name__
     if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
         raise ValueError(f"{name} is no causal language model. Pass packed=False.")
@@ -51,9 +51,14 @@ def check_kept_apart(model: Any, pack: Callable[[list[dict[str, list[int]]]], An
 
 def longest_row(model: Any) -> float:
     """Return the tokens beyond which a place in the row counts, as in Llama 4. No short trial shows that."""
-    config = unwrap_model(getattr(model, "_orig_mod", model)).config.get_text_config()
+    config = _unwrapped(model).config.get_text_config()
     tuned = config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
     return min(tuned, getattr(config, "attention_chunk_size", None) or math.inf)
+
+
+def _unwrapped(model: Any) -> Any:
+    """Return the model inside `torch.compile` and the wrappers for several processes."""
+    return unwrap_model(getattr(model, "_orig_mod", model))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from ..._arrays.frameworks import ArrayLike
 from ..._checks.arguments import Integer, flag, item_count, real_number, whole_number
+from ..._state.stateful import check_format
 from ..._state.stream import Seed, seed_sequence
 from ._arguments import Arguments, Fields, Observations
 from ._format_1 import migrate
@@ -124,10 +125,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return {"format": _FORMAT, "attributes": attributes, "store": store}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["format"] > _FORMAT:
-            raise ValueError(
-                f"This buffer has format {state['format']}, which is too new. Upgrade arraysample."
-            )
+        check_format("This buffer", state["format"], _FORMAT)
         self.__dict__.update(state["attributes"])
         self._arguments = Arguments(self.observation_space, self.action_space, self.n_envs)
         if state["format"] == 1:
